@@ -35,6 +35,9 @@ pub(crate) struct SandboxOptions {
     /// Where the sandbox runs [default: native]
     #[arg(long, value_name = "P")]
     provider: Option<String>,
+    /// A setting that only that provider has, such as runtime_class=gvisor
+    #[arg(long, value_name = "KEY=VALUE")]
+    provider_option: Vec<String>,
     /// `host`, an OCI reference, or a folder [default: host]
     #[arg(long)]
     image: Option<String>,
@@ -104,12 +107,7 @@ impl SandboxOptions {
         (spec.name, spec.provider, spec.image) = (self.name, self.provider, self.image);
         (spec.mounts, spec.env, spec.user) =
             (self.mounts.specs()?, self.environment.variables()?, self.environment.user);
-        spec.labels = self
-            .label
-            .iter()
-            .map(|label| split(label))
-            .map(|(key, value)| (key.into(), value.unwrap_or_default().into()))
-            .collect();
+        (spec.labels, spec.provider_options) = (pairs(&self.label), pairs(&self.provider_option));
         (spec.limits.memory, spec.limits.cpus, spec.limits.pids) = (self.memory, self.cpus, self.pids);
         (spec.network, spec.allow_hosts, spec.ports) = (self.network, self.allow_host, self.publish);
         (spec.idle_timeout, spec.ttl) = (self.idle_timeout, self.ttl);
@@ -160,6 +158,14 @@ impl GitOptions {
 
 fn split(pair: &str) -> (&str, Option<&str>) {
     pair.split_once('=').map_or((pair, None), |(key, value)| (key, Some(value)))
+}
+
+fn pairs(given: &[String]) -> BTreeMap<String, String> {
+    given
+        .iter()
+        .map(|pair| split(pair))
+        .map(|(key, value)| (key.into(), value.unwrap_or_default().into()))
+        .collect()
 }
 
 // They are parsed by us and not by clap, whose errors would repeat any keys in them.

@@ -3,10 +3,12 @@
 //! Internal to sandmount: use the `sandmount` crate instead.
 
 pub mod egress;
+mod features;
 pub mod images;
 pub mod native;
 mod provider;
 pub mod stored;
 pub mod tree;
 
+pub use features::Feature;
 pub use provider::*;

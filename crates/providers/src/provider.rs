@@ -13,18 +13,31 @@ use sandmount_spec::{Name, Result, SandboxPath, SandboxSpec, Usage, os_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Feature;
 use crate::images::Image;
 use crate::native::Native;
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
+pub const PROVIDERS: &[&dyn Provider] = &[&Native];
+
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
-    choose("provider", name.unwrap_or(DEFAULT_PROVIDER), &[("native", &Native as &dyn Provider)])
+    let named: Vec<_> = PROVIDERS.iter().map(|provider| (provider.name(), *provider)).collect();
+    choose("provider", name.unwrap_or(DEFAULT_PROVIDER), &named)
 }
 
 /// `dir` is always the sandbox's folder. It has the library's own files too, which a provider leaves alone.
 #[async_trait]
 pub trait Provider: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn features(&self) -> &'static [Feature];
+
+    /// The names that it takes in a sandbox's `provider_options`.
+    fn options(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// Starts a machine with no mounts, on the files that `boot.dir` has from before, if any.
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>>;
 
@@ -33,9 +46,6 @@ pub trait Provider: Send + Sync {
 
     /// The sandbox's own files, as a layer over its image.
     fn own_files(&self, dir: &Path) -> PathBuf;
-
-    /// Whether its machines can work in the host's own folders.
-    fn shares_disk(&self) -> bool;
 }
 
 /// The `sandmount` executable.

@@ -48,10 +48,10 @@ pub use sandmount_agent::Event;
 pub use sandmount_providers::Check;
 pub use sandmount_providers::images::{ImageInfo, Progress as PullProgress};
 pub use sandmount_spec::{
-    ChangeKind, Command, Conflict, Error, ErrorKind, Exit, FileInfo, FileKind, GitInfo, GitSpec, Host,
-    HostRule, Keys, Limits, Metadata, Mode, MountActivity, MountInfo, MountSpec, MountStatus, Name, Native,
-    Network, OutputStream, Port, ProcessInfo, Reach, Result, SandboxInfo, SandboxPath, SandboxSpec,
-    SharesDisk, Source, Status, Strategy, SyncMode, TerminalSize, Usage,
+    ChangeKind, Command, Conflict, Docker, Error, ErrorKind, Exit, FileInfo, FileKind, GitInfo, GitSpec,
+    Host, HostRule, Keys, Limits, Metadata, MicroVm, Mode, MountActivity, MountInfo, MountSpec, MountStatus,
+    Name, Native, Network, OutputStream, Port, ProcessInfo, Reach, Result, SandboxInfo, SandboxPath,
+    SandboxSpec, SharesDisk, Source, Status, Strategy, SyncMode, TerminalSize, Usage,
 };
 
 pub use crate::background::{Logs, Process};
@@ -76,6 +76,7 @@ pub use crate::volumes::{VolumeInfo, Volumes};
 pub mod internal {
     pub use sandmount_providers::egress::HOST_NAME;
     pub use sandmount_providers::native::is_in_host_image;
+    pub use sandmount_providers::{Feature, PROVIDERS, provider};
 
     pub use crate::images::is_folder_image;
     pub use crate::prepare::read_small_file;

@@ -56,7 +56,7 @@ pub(crate) async fn repository(home: &Home, record: &mut Record, inherited: Opti
 
 /// The checks that need no I/O, so that they come before an image is pulled.
 pub(crate) fn check(spec: &SandboxSpec) -> Result<()> {
-    Checkout::check_provider(spec, sandmount_providers::provider(spec.provider.as_deref())?)?;
+    sandmount_providers::provider(spec.provider.as_deref())?.check(spec)?;
     spec.validate()
 }
 

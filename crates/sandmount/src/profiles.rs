@@ -18,6 +18,7 @@ use crate::state::Home;
 
 const OPTIONS: &[&str] = &[
     "provider",
+    "provider_options",
     "image",
     "user",
     "env",
@@ -111,6 +112,7 @@ impl<'a> Reader<'a> {
                 "user" => spec.user = Some(self.text(value)?),
                 "env" => spec.env = self.pairs(value)?,
                 "labels" => spec.labels = self.pairs(value)?,
+                "provider_options" => spec.provider_options = self.pairs(value)?,
                 "mounts" => spec.mounts = self.each(value, |mount| self.mount(mount))?,
                 "memory" => spec.limits.memory = Some(self.parsed(value, units::parse_size)?),
                 "cpus" => spec.limits.cpus = Some(self.parsed(value, number)?),

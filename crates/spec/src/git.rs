@@ -142,10 +142,20 @@ impl GitInfo {
 #[derive(Clone, Copy, Debug)]
 pub struct Native;
 
+/// The `microvm` provider.
+#[derive(Clone, Copy, Debug)]
+pub struct MicroVm;
+
+/// The `docker` provider.
+#[derive(Clone, Copy, Debug)]
+pub struct Docker;
+
 /// A provider whose sandboxes can work in the host's own folders.
 pub trait SharesDisk: sealed::Named {}
 
 impl SharesDisk for Native {}
+impl SharesDisk for MicroVm {}
+impl SharesDisk for Docker {}
 
 pub(crate) mod sealed {
     pub trait Named {
@@ -154,6 +164,14 @@ pub(crate) mod sealed {
 
     impl Named for super::Native {
         const NAME: &str = "native";
+    }
+
+    impl Named for super::MicroVm {
+        const NAME: &str = "microvm";
+    }
+
+    impl Named for super::Docker {
+        const NAME: &str = "docker";
     }
 }
 

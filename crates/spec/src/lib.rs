@@ -31,7 +31,7 @@ pub use change::{Applied, ApplyOptions, Change, ChangeKind, Diff, FileState, Sid
 pub use command::{Command, Exit, OutputStream, TerminalSize};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use file_info::{FileInfo, FileKind};
-pub use git::{GitInfo, GitSpec, Native, SharesDisk, Strategy};
+pub use git::{Docker, GitInfo, GitSpec, MicroVm, Native, SharesDisk, Strategy};
 pub use glob::{Glob, Globs};
 pub use keys::{Keys, Secret};
 pub use limits::{Limits, Usage};

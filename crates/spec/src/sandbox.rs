@@ -21,6 +21,8 @@ pub struct SandboxSpec {
     pub name: Option<Name>,
     /// Where it runs. The default is `native`.
     pub provider: Option<String>,
+    /// Settings that only that provider has, such as `runtime_class`. It refuses any that it does not know.
+    pub provider_options: BTreeMap<String, String>,
     /// `host` (the default), an OCI reference, or the path of a folder.
     pub image: Option<String>,
     pub mounts: Vec<MountSpec>,
@@ -47,7 +49,7 @@ impl SandboxSpec {
     pub const MAX_HOST_RULES: usize = 1024;
     /// In bytes, for all variables together.
     pub const MAX_ENV_LEN: usize = 1 << 20;
-    /// In bytes, for all labels together.
+    /// In bytes, for all labels together, and for all provider options.
     pub const MAX_LABELS_LEN: usize = 64 << 10;
 
     pub fn new() -> Self {
@@ -56,6 +58,10 @@ impl SandboxSpec {
 
     pub fn with_name(self, name: Name) -> Self {
         Self { name: Some(name), ..self }
+    }
+
+    pub fn with_provider(self, provider: impl Into<String>) -> Self {
+        Self { provider: Some(provider.into()), ..self }
     }
 
     pub fn with_image(self, image: impl Into<String>) -> Self {
@@ -98,6 +104,7 @@ impl SandboxSpec {
     pub fn overlaid(mut self, over: Self) -> Self {
         self.mounts.retain(|mount| over.mounts.iter().all(|new| new.path != mount.path));
         self.mounts.extend(over.mounts);
+        self.provider_options.extend(over.provider_options);
         self.env.extend(over.env);
         self.labels.extend(over.labels);
         self.allow_hosts.extend(over.allow_hosts);
@@ -126,6 +133,7 @@ impl SandboxSpec {
         within_limit("published ports", self.ports.len(), Self::MAX_PORTS)?;
         within_limit("allowed hosts", self.allow_hosts.len(), Self::MAX_HOST_RULES)?;
         within_limit("bytes of labels", total_len(&self.labels), Self::MAX_LABELS_LEN)?;
+        within_limit("bytes of provider options", total_len(&self.provider_options), Self::MAX_LABELS_LEN)?;
         if self.labels.contains_key("") {
             return Err(Error::invalid("a label needs a name"));
         }

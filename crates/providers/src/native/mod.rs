@@ -28,7 +28,7 @@ use sandmount_spec::Result;
 pub use self::host_image::is_in_host_image;
 pub use self::pid1::WarmUp;
 pub use self::requirements::checks;
-use crate::{Boot, Machine, Provider};
+use crate::{Boot, Feature, Machine, Provider};
 
 /// The first argument with which the executable becomes one of this provider's programs.
 const INIT: &str = "__init";
@@ -47,6 +47,28 @@ pub(crate) struct Native;
 
 #[async_trait]
 impl Provider for Native {
+    fn name(&self) -> &'static str {
+        "native"
+    }
+
+    fn features(&self) -> &'static [Feature] {
+        use Feature::*;
+        &[
+            HostFolders,
+            Volumes,
+            OtherSandboxes,
+            MemoryLimit,
+            CpuLimit,
+            ProcessLimit,
+            AllowedHosts,
+            OpenNetwork,
+            Ports,
+            Pause,
+            Fork,
+            Commit,
+        ]
+    }
+
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>> {
         Ok(Box::new(machine::NativeMachine::start(boot).await?))
     }
@@ -57,9 +79,5 @@ impl Provider for Native {
 
     fn own_files(&self, dir: &Path) -> PathBuf {
         dir.join(root::UPPER)
-    }
-
-    fn shares_disk(&self) -> bool {
-        true
     }
 }

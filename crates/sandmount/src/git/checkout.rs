@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use sandmount_providers::{DEFAULT_PROVIDER, Provider};
 use sandmount_spec::{
-    Context, Error, ErrorKind, GitInfo, GitSpec, MountSpec, Name, Result, SandboxSpec, Source, Strategy,
-    WORKTREE,
+    Context, Error, ErrorKind, GitInfo, GitSpec, MountSpec, Name, Result, Source, Strategy, WORKTREE,
 };
 use serde::{Deserialize, Serialize};
 
@@ -105,15 +103,6 @@ impl Checkout {
         GitInfo::new(self.top(), self.strategy, self.target.clone(), self.warnings.clone())
     }
 
-    pub(crate) fn check_provider(spec: &SandboxSpec, provider: &dyn Provider) -> Result<()> {
-        if spec.git.as_ref().is_some_and(|git| git.strategy() == Strategy::Head) && !provider.shares_disk() {
-            let name = spec.provider.as_deref().unwrap_or(DEFAULT_PROVIDER);
-            let message = format!("{name} shares no disk with the host, so it cannot use the strategy head");
-            return Err(Error::new(ErrorKind::Unsupported, message).with_hint("use merge-to-head or branch"));
-        }
-        Ok(())
-    }
-
     /// No mount may cover the sandbox's repository, nor let it write to the host's.
     pub(crate) fn check_mounts(&self, mounts: &[MountSpec]) -> Result<()> {
         let Location { top, git_dir, common_dir, .. } = &self.location;
@@ -197,50 +186,4 @@ fn check_can_be_shared(location: &Location) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(ErrorKind::Unsupported, flaw).with_hint("use the strategy merge-to-head or branch"))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::pin::Pin;
-
-    use sandmount_providers::{Boot, Machine};
-
-    use super::*;
-
-    struct Rented;
-
-    impl Provider for Rented {
-        fn start<'a: 'c, 'b: 'c, 'c>(
-            &'a self,
-            _: Boot<'b>,
-        ) -> Pin<Box<dyn Future<Output = Result<Box<dyn Machine>>> + Send + 'c>> {
-            unreachable!()
-        }
-
-        fn release(&self, _: &Path) -> Result<()> {
-            unreachable!()
-        }
-
-        fn own_files(&self, _: &Path) -> PathBuf {
-            unreachable!()
-        }
-
-        fn shares_disk(&self) -> bool {
-            false
-        }
-    }
-
-    #[test]
-    fn a_provider_that_shares_no_disk_rejects_only_head() {
-        let check = |strategy| {
-            let mut spec =
-                SandboxSpec::new().with_git(GitSpec::from_parts(".".into(), Some(strategy), None)?);
-            spec.provider = Some("rented".into());
-            Checkout::check_provider(&spec, &Rented)
-        };
-        let error = check(Strategy::Head).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.message().starts_with("rented shares no disk"));
-        assert!(check(Strategy::MergeToHead).is_ok() && check(Strategy::Branch).is_ok());
-    }
 }

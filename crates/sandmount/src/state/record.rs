@@ -110,6 +110,7 @@ impl Record {
 
     /// Adds a mount, or takes its new keys and texts if it is there with the same settings.
     pub(crate) fn add_mount(&mut self, mount: MountSpec) -> Result<()> {
+        self.provider()?.check_mount(&mount)?;
         match self.spec.mounts.iter_mut().find(|known| known.path == mount.path) {
             Some(known) if known.same_settings(&mount) => *known = mount,
             Some(known) => {

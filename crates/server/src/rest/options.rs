@@ -108,6 +108,25 @@ impl PortOptions {
     }
 }
 
+fn snake_case(name: &str) -> String {
+    let parts =
+        name.chars().flat_map(|c| [c.is_ascii_uppercase().then_some('_'), Some(c.to_ascii_lowercase())]);
+    parts.flatten().collect()
+}
+
+/// As the command line has it: a list as `A,B`, and an object as `KEY=VALUE,KEY=VALUE`.
+fn option_text(value: Value) -> String {
+    let parts: Vec<_> = match value {
+        Value::String(text) => return text,
+        Value::Array(items) => items.into_iter().map(option_text).collect(),
+        Value::Object(pairs) => {
+            pairs.into_iter().map(|(key, it)| format!("{key}={}", option_text(it))).collect()
+        }
+        other => return other.to_string(),
+    };
+    parts.join(",")
+}
+
 fn each<T, U>(given: Option<Vec<T>>, read: impl Fn(T) -> Result<U>) -> Result<Vec<U>> {
     given.into_iter().flatten().map(read).collect()
 }
@@ -118,9 +137,8 @@ impl SandboxOptions {
         spec.name = self.name.map(TryInto::try_into).transpose()?;
         match self.provider {
             Some(TextOr::Object(ProviderOptions { name, env, others })) => {
-                if let Some((option, _)) = others.iter().find(|(_, value)| !value.is_null()) {
-                    let message = format!("the provider {name:.40} has no option `{option:.40}`");
-                    return Err(Error::invalid(message));
+                for (option, value) in others.into_iter().filter(|(_, value)| !value.is_null()) {
+                    spec.provider_options.insert(snake_case(&option), option_text(value));
                 }
                 (spec.provider, spec.env) = (Some(name), env.unwrap_or_default());
             }

@@ -10,6 +10,7 @@ mod mounts;
 mod review;
 mod served_folders;
 
+use sandmount::internal::Feature;
 use sandmount::{Sandbox, SandboxSpec};
 use sandmount_testkit::wait_for;
 
@@ -17,6 +18,11 @@ use crate::common::Host;
 
 fn provider() -> String {
     std::env::var("SANDMOUNT_TEST_PROVIDER").unwrap_or_else(|_| "native".to_owned())
+}
+
+/// Whether the provider under test declares this. Where it does not, a test checks that it refuses.
+fn can(feature: Feature) -> bool {
+    sandmount::internal::provider(Some(&provider())).unwrap().has(feature)
 }
 
 /// `sandmount create OPTIONS` on the provider under test. Returns the name.

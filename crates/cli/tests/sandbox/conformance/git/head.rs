@@ -1,6 +1,8 @@
 //! `head` shares the host's working tree, and never its `.git`.
 
-use super::super::provider;
+use sandmount::internal::Feature;
+
+use super::super::can;
 use super::Rig;
 use super::safety::{PLANT, TRUST};
 use crate::common::Host;
@@ -9,7 +11,7 @@ const HEAD: &[&str] = &["--name", "job", "--strategy", "head"];
 
 /// A provider that shares no disk must say so instead.
 fn is_supported(rig: &Rig) -> bool {
-    let shares_disk = ["native", "microvm", "docker"].contains(&provider().as_str());
+    let shares_disk = can(Feature::HostFolders);
     if !shares_disk {
         rig.run(HEAD, "true").fails(125, "shares no disk");
     }
