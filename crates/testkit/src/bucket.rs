@@ -65,7 +65,7 @@ impl Bucket {
 
     fn named(server: Server, name: &str) -> Option<Self> {
         let admin = &server.running()?.admin;
-        let endpoint = format!("http://127.0.0.1:{}", admin.port);
+        let endpoint = crate::process::endpoint(admin.port);
         Some(Self { name: name.to_owned(), endpoint, credentials: admin.credentials.clone(), server, admin })
     }
 

@@ -89,7 +89,7 @@ impl Proxy {
     }
 
     pub fn endpoint(&self) -> String {
-        format!("http://127.0.0.1:{}", self.port)
+        crate::process::endpoint(self.port)
     }
 
     /// The rule runs before each request is passed on. It may block, or act as another client, to stage a race.
