@@ -192,6 +192,9 @@ FOR_TESTS: dict[str, Package] = {
     "sdk-python": PyPI("h11==0.16.0 hatchling==1.33.0 pytest==9.2.0", program="python"),
     "ssh-keygen": System("openssh-client"),
     "sshd": Debian("openssh-server libwrap0"),
+    "sudo": Debian("sudo"),
+    "vercel-js": Npm("@vercel/sandbox@5.0.0", entry="@vercel/sandbox/dist/index.js"),
+    "vercel-python": PyPI("vercel==0.12.1", program="python"),
     "weed": Conda("seaweedfs=4.18"),
 }
 ON_REQUEST: dict[str, Package] = {

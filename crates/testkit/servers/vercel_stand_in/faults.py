@@ -1,0 +1,69 @@
+"""Which requests go wrong, and how.
+
+| Fault | |
+|---|---|
+| `429`, `500`, `502`, `503` | That status, and nothing is done |
+| `410` | `sandbox_stream_closed`: the API lost touch with a machine that still runs |
+| `lost` | It is done, and the connection closes with no reply |
+| `late` | It is done, and the reply is a 502 |
+| `cut` | The reply's stream breaks within a record |
+| `closed` | The reply's stream ends with the record `sandbox_stream_closed` |
+| `stop` | The session stops first |
+"""
+
+import random
+import threading
+from collections import Counter, defaultdict, deque
+
+from . import schema
+from .api import ROUTES
+from .schema import Json
+
+KINDS = "429|500|502|503|410|lost|late|cut|closed|stop"
+ANYWHERE = ("429", "500", "503", "lost", "late")
+# For each route, the chance of a fault and those to choose from. Input is most of the traffic.
+WEATHER = {
+    **dict.fromkeys(ROUTES, (0.05, ANYWHERE)),
+    "stdin": (0.005, ANYWHERE),
+    "logs": (0.25, ("429", "503", "410", "cut", "cut", "closed")),
+    "read": (0.05, (*ANYWHERE, "cut")),
+}
+
+
+class Faults:
+    def __init__(self, stormy_project: str | None) -> None:
+        """Requests for `stormy_project` fail at random, but never the same one twice in a row."""
+        self._stormy = stormy_project
+        self._lock = threading.Lock()
+        self._planned: defaultdict[tuple[str, str], deque[str | None]] = defaultdict(deque)
+        self._just_failed: set[str] = set()
+        self._requests: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.injected: Counter[str] = Counter()
+
+    def plan(self, project: str, request: object) -> None:
+        """Takes `{route: [fault or null, ...]}`, for that route's next requests."""
+        each = schema.many(lambda fault: fault is None or schema.text(KINDS)(fault))
+        with self._lock:
+            for route, faults in schema.check(request, dict.fromkeys(ROUTES, each)).items():
+                self._planned[project, route] = deque(faults)
+
+    def report(self, project: str) -> Json:
+        with self._lock:
+            left = sum(len(faults) for (owner, _), faults in self._planned.items() if owner == project)
+            return {"requests": dict(self._requests[project]), "faultsLeft": left}
+
+    def draw(self, project: str, route: str, identity: str) -> str | None:
+        with self._lock:
+            self._requests[project][route] += 1
+            chance, choices = WEATHER[route]
+            fault = None
+            if planned := self._planned.get((project, route)):
+                fault = planned.popleft()
+            elif identity in self._just_failed:
+                self._just_failed.remove(identity)
+            elif project == self._stormy and random.random() < chance:
+                fault = random.choice(choices)
+                self._just_failed.add(identity)
+            if fault:
+                self.injected[fault] += 1
+            return fault
