@@ -4,6 +4,7 @@ use sandmount_spec::text::choose;
 use sandmount_spec::{Error, ErrorKind, MountSpec, Network, Result, SandboxSpec, Source, Strategy};
 
 use crate::Provider;
+use crate::images::is_folder_image;
 
 /// A row of the table in `docs/providers.md`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +13,8 @@ pub enum Feature {
     HostFolders,
     Volumes,
     OtherSandboxes,
+    FolderImages,
+    Users,
     MemoryLimit,
     CpuLimit,
     ProcessLimit,
@@ -30,6 +33,8 @@ impl Feature {
         Self::HostFolders,
         Self::Volumes,
         Self::OtherSandboxes,
+        Self::FolderImages,
+        Self::Users,
         Self::MemoryLimit,
         Self::CpuLimit,
         Self::ProcessLimit,
@@ -48,6 +53,8 @@ impl Feature {
             Self::HostFolders => "mount a host folder",
             Self::Volumes => "mount a volume",
             Self::OtherSandboxes => "mount another sandbox",
+            Self::FolderImages => "use a folder as an image",
+            Self::Users => "run as a chosen user",
             Self::MemoryLimit => "limit memory",
             Self::CpuLimit => "limit CPUs",
             Self::ProcessLimit => "limit processes",
@@ -109,6 +116,8 @@ impl dyn Provider {
             choose(&format!("{name} option"), option, &known)?;
         }
         let wanted = [
+            (spec.image.as_deref().is_some_and(is_folder_image), Feature::FolderImages),
+            (spec.user.is_some(), Feature::Users),
             (spec.limits.memory.is_some(), Feature::MemoryLimit),
             (spec.limits.cpus.is_some(), Feature::CpuLimit),
             (spec.limits.pids.is_some(), Feature::ProcessLimit),

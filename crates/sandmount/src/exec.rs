@@ -2,6 +2,7 @@
 
 use sandmount_agent::protocol::Input;
 use sandmount_agent::{Call, Channel, Event, Running};
+use sandmount_providers::Feature;
 use sandmount_spec::{Command, Exit, OutputStream, ProcessInfo, Result, TerminalSize};
 
 use crate::background::{self, Process};
@@ -25,7 +26,7 @@ impl Exec<'_> {
     /// Starts a command whose input and output are streamed.
     pub async fn spawn(&self, command: impl Into<Command>) -> Result<Child> {
         let command = command.into();
-        command.validate()?;
+        self.check(&command)?;
         let (channel, accepted) = self.0.call_agent(&Call::Exec(command)).await?;
         let memory_limit = accepted.oom_kills.map(|kills| (self.0.clone(), kills));
         Ok(Child { memory_limit, ..Child::started(channel).await? })
@@ -41,8 +42,13 @@ impl Exec<'_> {
         self.start_as(command.into(), true).await
     }
 
-    async fn start_as(&self, command: Command, service: bool) -> Result<Process> {
+    fn check(&self, command: &Command) -> Result<()> {
         command.validate()?;
+        if command.user.is_some() { self.0.require(Feature::Users) } else { Ok(()) }
+    }
+
+    async fn start_as(&self, command: Command, service: bool) -> Result<Process> {
+        self.check(&command)?;
         let (mut channel, _) = self.0.call(&Request::Start { command, service }, None).await?;
         Ok(self.process(channel.reader.reply().await?))
     }

@@ -5,15 +5,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sandmount_providers::images::{self, Hold, Image, ImageInfo, InUse, Progress};
+use sandmount_providers::Feature;
+use sandmount_providers::images::{self, Hold, Image, ImageInfo, InUse, Progress, is_folder_image};
 use sandmount_spec::{Context, Error, ErrorKind, Result};
 
 use crate::{Client, Sandbox, host_path};
-
-/// Whether an image's name is the path of a folder.
-pub fn is_folder_image(name: &str) -> bool {
-    name.starts_with(['/', '.'])
-}
 
 /// From [`Client::images`]. Creating a sandbox pulls its image too, if there is none of that name.
 #[derive(Clone, Copy, Debug)]
@@ -146,6 +142,7 @@ impl Sandbox {
     /// A running sandbox is frozen meanwhile, and one that is not running stays so.
     pub async fn commit(&self, image: &str) -> Result<ImageInfo> {
         let commit = async {
+            self.require(Feature::Commit)?;
             let still = self.hold_still(None).await?;
             let files = still.record.provider()?.own_files(self.folder.path());
             self.client.images().stored().commit(&still.record.image, &files, image).await

@@ -75,10 +75,10 @@ pub use crate::volumes::{VolumeInfo, Volumes};
 #[doc(hidden)]
 pub mod internal {
     pub use sandmount_providers::egress::HOST_NAME;
+    pub use sandmount_providers::images::is_folder_image;
     pub use sandmount_providers::native::is_in_host_image;
     pub use sandmount_providers::{Feature, PROVIDERS, provider};
 
-    pub use crate::images::is_folder_image;
     pub use crate::prepare::read_small_file;
     pub use crate::sandbox_source::open as sandbox_store;
     pub use crate::serving::{Asleep, PROVIDERS_WITHOUT_ACCOUNTS, check_provider};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::BoxFuture;
 use sandmount_agent::{Call, Channel};
-use sandmount_providers::tree;
+use sandmount_providers::{Feature, tree};
 use sandmount_spec::{
     Context, Error, ErrorKind, MountInfo, MountStatus, Name, Result, SandboxInfo, SandboxSpec, Status,
 };
@@ -148,6 +148,7 @@ impl Sandbox {
 
     /// Freezes its processes, which keep their memory.
     pub async fn pause(&self) -> Result<()> {
+        self.require(Feature::Pause)?;
         self.call(&Request::Pause, None).await?.0.reader.reply().await
     }
 
@@ -157,6 +158,7 @@ impl Sandbox {
     /// The two share the sources of their mounts. Published ports and background commands are not copied.
     pub async fn fork(&self, options: SandboxSpec) -> Result<Sandbox> {
         let source = self.folder.record()?.ok_or_else(|| self.folder.not_found())?;
+        source.provider()?.require(Feature::Fork)?;
         let differs = |wanted: &Option<String>, own: &Option<String>| wanted.is_some() && wanted != own;
         if differs(&options.image, &source.spec.image) || differs(&options.provider, &source.spec.provider) {
             return Err(Error::invalid("a fork keeps the image and the provider of its source"));
@@ -206,6 +208,11 @@ impl Sandbox {
             }
         };
         Ok(Still { record, _route: route })
+    }
+
+    /// Refuses what its provider cannot do. One that has no record yet, or no longer, fails at the next step.
+    pub(crate) fn require(&self, feature: Feature) -> Result<()> {
+        self.folder.record()?.map_or(Ok(()), |record| record.provider()?.require(feature))
     }
 
     /// Has the agent take a call.

@@ -145,6 +145,8 @@ impl Host {
             .env("HOME", self.home())
             .env("SANDMOUNT_HOME", self.state())
             .env("SANDMOUNT_BIN", self.executable());
+        let passed_on = std::env::var("SANDMOUNT_TEST_ENV").unwrap_or_default();
+        command.envs(passed_on.split_whitespace().filter_map(|name| Some((name, std::env::var_os(name)?))));
         command.current_dir(self.path("")).stdin(Stdio::null());
         command
     }

@@ -13,6 +13,7 @@ mod keys;
 mod limits;
 mod native;
 mod network;
+mod providers;
 mod run;
 mod server;
 mod terminal;

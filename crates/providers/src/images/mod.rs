@@ -28,6 +28,11 @@ use reference::{Reference, Version};
 
 pub const HOST: &str = "host";
 
+/// Whether an image's name is the path of a folder.
+pub fn is_folder_image(name: &str) -> bool {
+    name.starts_with(['/', '.'])
+}
+
 /// An image that is ready to use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {

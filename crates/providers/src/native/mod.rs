@@ -57,6 +57,8 @@ impl Provider for Native {
             HostFolders,
             Volumes,
             OtherSandboxes,
+            FolderImages,
+            Users,
             MemoryLimit,
             CpuLimit,
             ProcessLimit,

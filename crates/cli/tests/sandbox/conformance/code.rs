@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use sandmount::{Code, ErrorKind, Execution, Language, MountSpec, OutputStream, Sandbox, SandboxSpec};
 use sandmount_testkit::tool;
 
-use super::{sandbox, wait_for_status};
+use super::{Feature, lacks, sandbox, wait_for_status};
 use crate::common::Host;
 
 const BOTH: [Language; 2] = [Language::Python, Language::Node];
@@ -129,6 +129,9 @@ async fn node_awaits_imports_and_declares_again() {
 
 #[tokio::test]
 async fn charts_come_back_as_images() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let Some(packages) = tool("matplotlib") else { return };
     let host = Host::new();
     let mount = MountSpec::parse_short(format!("{}:/packages:ro", packages.display())).unwrap();

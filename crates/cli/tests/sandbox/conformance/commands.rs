@@ -5,12 +5,12 @@ use futures_util::future::join_all;
 use sandmount::{Captured, Command, ErrorKind, OutputStream, SandboxSpec};
 use sandmount_testkit::wait_for;
 
-use super::{HAS_SLEEPER, create, sandbox};
+use super::{Feature, HAS_SLEEPER, can, create, hosts, sandbox};
 use crate::common::{Host, Ran};
 
 #[test]
 fn a_command_returns_when_it_exits_and_its_children_go_on() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &[]);
         let script = "(while [ ! -e go ]; do sleep 0.02; done; echo nobody reads this && touch wrote; sleep 600) & echo hi";
         assert_eq!(host.exec(&name, script).ok(), "hi\n");
@@ -78,14 +78,17 @@ async fn collected_output_keeps_its_head_and_tail_and_counts_the_rest() {
 
 #[test]
 fn input_arrives_and_a_script_runs_untouched() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &["-e", "A=sandbox", "-e", "B=sandbox"]);
         assert_eq!(Ran::with_input(&mut host.command(&["exec", &name, "--", "cat"]), b"given").ok(), "given");
         assert_eq!(host.exec(&name, "cat <<'END'\n$HOME `x` \"\\n\"\nEND\n").ok(), "$HOME `x` \"\\n\"\n");
         let script = "echo $A $B $PWD $(id -u); touch ~/x /dev/stdout";
-        let options =
-            ["exec", "-e", "B=command", "-w", "/tmp", "-u", "4321", &name, "--", "sh", "-c", script];
-        assert_eq!(host.sandmount(&options).ok(), "sandbox command /tmp 4321\n");
+        let (user, uid) = match can(Feature::Users) {
+            true => (&["-u", "4321"][..], "4321\n".to_owned()),
+            false => (&[][..], host.exec(&name, "id -u").ok()),
+        };
+        let options = [&["exec", "-e", "B=command", "-w", "/tmp"], user, &[&name, "--", "sh", "-c", script]];
+        assert_eq!(host.sandmount(&options.concat()).ok(), format!("sandbox command /tmp {uid}"));
     }
 }
 
@@ -119,7 +122,7 @@ fn a_command_ends_when_its_caller_is_killed() {
 
 #[test]
 fn a_background_commands_output_and_exit_are_kept_even_through_hibernation() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &[]);
         let id =
             host.sandmount(&["exec", "-d", &name, "--", "sh", "-c", "echo out; echo err >&2; exit 3"]).ok();
@@ -136,7 +139,7 @@ fn a_background_commands_output_and_exit_are_kept_even_through_hibernation() {
 
 #[test]
 fn kill_ends_a_background_commands_whole_tree() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &[]);
         host.sandmount(&["exec", "-d", &name, "--", "sh", "-c", "setsid sleep 600 & touch up; sleep 600"])
             .ok();

@@ -6,12 +6,8 @@ use sandmount::{ErrorKind, FileKind, MountSpec, SandboxSpec};
 use sandmount_testkit::{Bucket, noise};
 use tokio::io::AsyncReadExt;
 
-use super::{create, sandbox};
+use super::{Feature, Storage, create, hosts, lacks, sandbox};
 use crate::common::Host;
-
-fn folder_mount(host: &Host, name: &str, mode: &str) -> MountSpec {
-    MountSpec::parse_short(format!("{}:/{name}:{mode}", host.mkdir(name).display())).unwrap()
-}
 
 fn mode_of(path: impl AsRef<Path>) -> u32 {
     fs::metadata(path).unwrap().permissions().mode() & 0o7777
@@ -59,6 +55,9 @@ async fn file_calls_and_commands_see_the_same_tree() {
 
 #[tokio::test]
 async fn file_calls_have_only_the_users_rights() {
+    if lacks(Feature::Users) {
+        return;
+    }
     let host = Host::new();
     let mut spec = SandboxSpec::new();
     spec.user = Some("1234".into());
@@ -72,9 +71,9 @@ async fn file_calls_have_only_the_users_rights() {
 async fn trees_are_copied_and_moved_across_mounts() {
     let (host, Some(bucket)) = (Host::new(), Bucket::minio()) else { return };
     let store = MountSpec::parse_long(bucket.mount("", "path=/store,mode=rw")).unwrap();
+    let Some(out) = Storage::new(&host, "out") else { return };
     let sandbox =
-        sandbox(&host, SandboxSpec::new().with_mount(store).with_mount(folder_mount(&host, "out", "rw")))
-            .await;
+        sandbox(&host, SandboxSpec::new().with_mount(store).with_mount(out.spec("/out", "rw"))).await;
     let files = sandbox.files();
     sandbox
         .exec()
@@ -85,7 +84,10 @@ async fn trees_are_copied_and_moved_across_mounts() {
     sandbox.mounts().flush(None).await.unwrap();
     assert_eq!(bucket.text("t/sub/run").as_deref(), Some("x\n"));
     files.rename("/store/t", "/out/moved").await.unwrap();
-    assert_eq!((host.read("out/moved/link"), mode_of(host.path("out/moved/sub/run"))), ("x\n".into(), 0o755));
+    sandbox.mounts().flush(None).await.unwrap();
+    assert_eq!(out.read("moved/sub/run").as_deref(), Some("x\n"));
+    let moved = sandbox.exec().run("cat /out/moved/link; stat -c %a /out/moved/sub/run").await.unwrap();
+    assert_eq!(moved.stdout.text(), "x\n755\n");
     assert!(!files.exists("/store/t").await.unwrap());
 
     for to in ["t/sub/inside", "t"] {
@@ -98,16 +100,15 @@ async fn trees_are_copied_and_moved_across_mounts() {
 #[tokio::test]
 async fn a_move_from_a_read_only_mount_is_refused_before_anything_is_copied() {
     let host = Host::new();
-    host.write("in/d/f", "x");
-    let spec = SandboxSpec::new()
-        .with_mount(folder_mount(&host, "in", "ro"))
-        .with_mount(folder_mount(&host, "out", "rw"));
+    let Some((input, out)) = Storage::new(&host, "in").zip(Storage::new(&host, "out")) else { return };
+    input.write("d/f", "x");
+    let spec = SandboxSpec::new().with_mount(input.spec("/in", "ro")).with_mount(out.spec("/out", "rw"));
     let sandbox = sandbox(&host, spec).await;
     for from in ["/in/d", "/in/d/f", "/in"] {
         assert!(sandbox.files().rename(from, "/out/new/x").await.is_err());
     }
     assert_eq!(sandbox.files().rename("/in/d", "/out/x").await.unwrap_err().kind(), ErrorKind::Permission);
-    assert_eq!(fs::read_dir(host.path("out")).unwrap().count(), 0);
+    assert!(sandbox.files().list("/out").await.unwrap().is_empty());
     assert_eq!(
         sandbox.files().write("/in/d/f", noise(1, 4 << 20)).await.unwrap_err().kind(),
         ErrorKind::Permission
@@ -170,7 +171,7 @@ async fn a_download_that_fails_or_is_interrupted_leaves_the_destination_untouche
 
 #[test]
 fn cp_carries_folders_both_ways_with_modes_and_links() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &[]);
         let cp = |from: &str, to: &str| {
             host.sandmount(&["cp", &from.replace('@', &name), &to.replace('@', &name)])
@@ -207,7 +208,10 @@ fn cp_carries_folders_both_ways_with_modes_and_links() {
 
 #[test]
 fn cp_follows_no_link_that_the_sandbox_made() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         let secret = host.write("private/secret", "secret");
         host.mkdir("shared");
         let (name, private) = (create(&host, &["-v", "shared:/shared"]), secret.parent().unwrap().display());

@@ -6,7 +6,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
-use super::create;
+use sandmount_testkit::Bucket;
+
+use super::{Feature, create, hosts, is_rented, lacks};
 use crate::common::{Host, Ran};
 
 /// Runs each line of Python by itself, and gives the name of its errno, or `ok`.
@@ -37,7 +39,10 @@ fn assert_attempts(host: &Host, name: &str, cases: &[(&str, &str)]) {
 
 #[test]
 fn nothing_gets_through_a_read_only_mount() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.write("in/f", "original");
         let name = create(&host, &["-v", "in:/in:ro", "-v", "in/f:/file:ro"]);
         let cases = [
@@ -66,7 +71,10 @@ fn nothing_gets_through_a_read_only_mount() {
 
 #[test]
 fn no_setuid_file_capability_or_device_can_be_left_in_a_folder() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.mkdir("out");
         let name = create(&host, &["-v", "out:/out"]);
         let capability = r"os.setxattr('/out/f', 'security.capability', b'\1\0\0\2\x80' + bytes(15))";
@@ -100,7 +108,10 @@ fn no_setuid_file_capability_or_device_can_be_left_in_a_folder() {
 
 #[test]
 fn the_hosts_files_processes_and_servers_are_out_of_reach() {
-    for host in Host::both() {
+    if is_rented() {
+        return;
+    }
+    for host in hosts() {
         let secret = host.write("../home/secret", "secret").canonicalize().unwrap();
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         let socket_name = format!("sandmount-test-{}-{}", std::process::id(), host.uid);
@@ -133,7 +144,10 @@ fn the_hosts_files_processes_and_servers_are_out_of_reach() {
 
 #[test]
 fn pid_1_is_closed_to_the_workload() {
-    for host in Host::both() {
+    if is_rented() {
+        return;
+    }
+    for host in hosts() {
         let name = create(&host, &[]);
         let cases = [
             ("open('/proc/1/environ').read()", "EACCES"),
@@ -155,6 +169,9 @@ fn pid_1_is_closed_to_the_workload() {
 
 #[test]
 fn the_workload_is_never_the_hosts_root() {
+    if is_rented() {
+        return;
+    }
     let Some(host) = Host::root() else { return };
     let name = create(&host, &[]);
     let map = host.exec(&name, "cat /proc/self/uid_map").ok();
@@ -168,7 +185,10 @@ fn the_workload_is_never_the_hosts_root() {
 
 #[test]
 fn sandmounts_own_state_is_masked_and_cannot_be_moved_aside() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.write("../home/visible", "visible");
         host.write("../home/.config/sandmount/config.toml", "# keys");
         let name = create(&host, &["-v", "../home:/h", "-v", "volume://v:/v"]);
@@ -191,4 +211,22 @@ fn sandmounts_own_state_is_masked_and_cannot_be_moved_aside() {
         let state = format!("/host{}", host.state().display());
         assert_eq!(host.exec(&name, &format!("find /host/proc {state} -mindepth 1")).ok(), "");
     }
+}
+
+#[test]
+fn a_read_only_bucket_holds_and_its_keys_are_out_of_reach() {
+    let (host, Some(bucket)) = (Host::new(), Bucket::minio()) else { return };
+    bucket.put("f", "original");
+    let name = create(&host, &["--mount", &bucket.mount("", "path=/data")]);
+    let tries = r#"cat /data/f
+        for try in 'echo x > /data/f' 'touch /data/new' 'rm /data/f' 'mv /data /aside' 'umount -l /data' \
+            'mount -o remount,rw /data' 'sudo -n umount -l /data'; do
+            sh -c "$try" >/dev/null 2>&1 && echo "could $try"
+        done
+        cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline /proc/mounts >&2; true"#;
+    let ran = host.exec(&name, tries);
+    assert!(!ran.stderr.contains(&bucket.credentials.secret_access_key));
+    assert_eq!(ran.ok(), "original");
+    host.sandmount(&["rm", &name]).ok();
+    assert_eq!((bucket.list(), bucket.text("f")), (vec!["f".into()], Some("original".into())));
 }

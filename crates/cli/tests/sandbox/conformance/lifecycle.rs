@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use sandmount::{ErrorKind, SandboxSpec, Status};
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
-use super::{create, provider, sandbox, wait_for_status};
+use super::{Feature, Storage, can, create, hosts, lacks, provider, sandbox, wait_for_status};
 use crate::common::{Host, Ran, processes_with, signal};
 
 fn race(host: &Host, count: usize, args: &[&str]) -> Vec<Ran> {
@@ -17,23 +17,28 @@ fn race(host: &Host, count: usize, args: &[&str]) -> Vec<Ran> {
     racers.into_iter().map(|racer| racer.wait_with_output().unwrap().into()).collect()
 }
 
+/// A command that removes a file of the image's, and one that checks it. On a rented machine, root has them all.
+fn removal_from_the_image() -> (&'static str, &'static str) {
+    if can(Feature::Users) { ("rm -f /etc/hosts", "! test -e /etc/hosts") } else { (":", ":") }
+}
+
 #[test]
 fn every_write_survives_hibernation_three_times() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &["--label", "team=a"]);
+        let (remove, is_removed) = removal_from_the_image();
         for round in 1..=3 {
-            host.exec(
-                &name,
-                &format!("for f in f ~/f /tmp/f; do echo {round} >> $f; done; rm -f /etc/hosts"),
-            )
-            .ok();
+            host.exec(&name, &format!("for f in f ~/g /tmp/f; do echo {round} >> $f; done; {remove}")).ok();
             let supervisor = host.json(&["inspect", &name])["supervisorPid"].as_u64().unwrap();
             assert_eq!(host.json(&["hibernate", &name])["status"], "hibernated");
             let program = fs::read(format!("/proc/{supervisor}/cmdline")).unwrap_or_default();
             assert!(program.is_empty(), "the supervisor is still there");
             host.sandmount(&["hibernate", &name]).ok();
         }
-        assert_eq!(host.exec(&name, "cat f ~/f /tmp/f; ! test -e /etc/hosts").ok(), "1\n2\n3\n".repeat(3));
+        assert_eq!(
+            host.exec(&name, &format!("cat f ~/g /tmp/f && {is_removed}")).ok(),
+            "1\n2\n3\n".repeat(3)
+        );
         let listed = &host.json(&["ls"])[0];
         assert!(
             listed["status"] == "running"
@@ -48,22 +53,18 @@ fn every_write_survives_hibernation_three_times() {
 
 #[test]
 fn pause_freezes_and_any_use_continues() {
-    for host in Host::both() {
-        host.mkdir("out");
-        let name = create(&host, &["-v", "out:/out"]);
-        let ticks = || fs::metadata(host.path("out/ticks")).map_or(0, |file| file.len());
-        host.sandmount(&[
-            "exec",
-            "-d",
-            &name,
-            "--",
-            "sh",
-            "-c",
-            "while :; do echo >> /out/ticks; sleep 0.01; done",
-        ])
-        .ok();
+    if lacks(Feature::Pause) {
+        return;
+    }
+    for host in hosts() {
+        let Some(out) = Storage::new(&host, "out") else { return };
+        let name = create(&host, &["--mount", &out.mount("/out", "rw")]);
+        let ticks = || out.read("ticks").map_or(0, |ticks| ticks.len());
+        let tick = "while :; do echo >> /out/ticks; sync /out/ticks; sleep 0.01; done";
+        host.sandmount(&["exec", "-d", &name, "--", "sh", "-c", tick]).ok();
         wait_for("a tick", || (ticks() > 0).then_some(()));
         assert_eq!(host.json(&["pause", &name])["status"], "paused");
+        host.sandmount(&["mounts", "flush", &name]).ok();
         let frozen = ticks();
         // Only time can show that nothing happens.
         thread::sleep(Duration::from_millis(300));
@@ -90,9 +91,10 @@ fn twenty_starts_at_once_give_one_sandbox() {
     host.sandmount(&["exec", "--service", "one", "--", "sh", "-c", "echo >> starts; exec sleep 600"]).ok();
     host.exec("one", "while [ ! -s starts ]; do sleep 0.02; done").ok();
     host.sandmount(&["hibernate", "one"]).ok();
-    let script = "while [ $(wc -l < starts) = 1 ]; do sleep 0.02; done; wc -l < starts";
-    for ran in race(&host, 20, &["exec", "one", "--", "sh", "-c", script]) {
-        assert_eq!(ran.ok(), "2\n");
+    let starts = if can(Feature::KeepsProcesses) { 1 } else { 2 };
+    let script = format!("while [ $(wc -l < starts) -lt {starts} ]; do sleep 0.02; done; wc -l < starts");
+    for ran in race(&host, 20, &["exec", "one", "--", "sh", "-c", &script]) {
+        assert_eq!(ran.ok(), format!("{starts}\n"));
     }
 }
 
@@ -100,16 +102,18 @@ fn twenty_starts_at_once_give_one_sandbox() {
 fn a_command_at_the_very_moment_of_the_idle_timeout_runs_once() {
     let host = Host::new();
     let name = create(&host, &["--idle-timeout", "100ms"]);
-    for delay in 0..40 {
-        thread::sleep(Duration::from_millis(70 + delay));
+    // Elsewhere a wake takes seconds, and the race is in code that they share.
+    let delays = (70..110).step_by(if provider() == "native" { 1 } else { 10 });
+    for delay in delays.clone() {
+        thread::sleep(Duration::from_millis(delay));
         host.exec(&name, "echo >> runs").ok();
     }
-    assert_eq!(host.exec(&name, "wc -l < runs").ok(), "40\n");
+    assert_eq!(host.exec(&name, "wc -l < runs").ok(), format!("{}\n", delays.count()));
 }
 
 #[test]
 fn commands_keep_a_sandbox_awake_and_services_start_again() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &["--idle-timeout", "1s"]);
         let service = "trap 'echo stopped; exit' TERM; echo started; while :; do sleep 0.05; done";
         host.sandmount(&["exec", "--service", &name, "--", "sh", "-c", service]).ok();
@@ -118,11 +122,18 @@ fn commands_keep_a_sandbox_awake_and_services_start_again() {
         assert_eq!(host.json(&["ps", &name])[1]["exitCode"], 0);
         let logs = || host.sandmount(&["logs", &name, "1"]).ok();
         let before = logs();
-        assert!(before.ends_with("started\nstopped\n"), "{before}");
         host.sandmount(&["wake", &name]).ok();
-        wait_for("the service to start again", || {
-            logs().starts_with(&format!("{before}started\n")).then_some(())
-        });
+        if can(Feature::KeepsProcesses) {
+            assert_eq!(
+                (logs(), &host.json(&["ps", &name])[0]["running"]),
+                ("started\n".into(), &true.into())
+            );
+        } else {
+            assert!(before.ends_with("started\nstopped\n"), "{before}");
+            wait_for("the service to start again", || {
+                logs().starts_with(&format!("{before}started\n")).then_some(())
+            });
+        }
 
         host.sandmount(&["kill", &name, "1"]).ok();
         host.sandmount(&["hibernate", &name]).ok();
@@ -201,14 +212,19 @@ async fn close_removes_a_sandbox_unless_someone_named_it() {
 
 #[test]
 fn a_fork_copies_the_files_shares_the_mounts_and_drops_the_ports() {
-    for host in Host::both() {
-        host.mkdir("out");
-        let name = create(&host, &["-v", "out:/out", "-p", "80", "-e", "A=1", "-e", "B=1"]);
+    if lacks(Feature::Fork) {
+        return;
+    }
+    for host in hosts() {
+        let Some(out) = Storage::new(&host, "out") else { return };
+        let name =
+            create(&host, &["--mount", &out.mount("/out", "rw"), "-p", "80", "-e", "A=1", "-e", "B=1"]);
         host.exec(&name, "echo base > f; mkdir -m 0 closed; rm /etc/hosts").ok();
         let forked = host.sandmount(&["fork", "-e", "B=2", &name, "copy"]);
         assert!(forked.stderr.contains("/out is shared with") && forked.stdout == "copy\n", "{forked:?}");
         assert_eq!(
-            host.exec("copy", "echo copy >> f; cat f; echo $A$B > /out/x; ! test -e /etc/hosts").ok(),
+            host.exec("copy", "echo copy >> f; cat f; echo $A$B > /out/x; sync /out/x; ! test -e /etc/hosts")
+                .ok(),
             "base\ncopy\n"
         );
         assert_eq!(host.exec(&name, "cat f /out/x").ok(), "base\n12\n");
@@ -226,7 +242,10 @@ fn a_fork_copies_the_files_shares_the_mounts_and_drops_the_ports() {
 
 #[test]
 fn a_published_port_reaches_a_service_also_after_a_wake() {
-    for host in Host::both() {
+    if lacks(Feature::Ports) {
+        return;
+    }
+    for host in hosts() {
         let name = create(&host, &["-p", "80"]);
         host.exec(&name, "echo served > index.html").ok();
         host.sandmount(&["exec", "--service", &name, "--", "python3", "-m", "http.server", "80"]).ok();
@@ -244,7 +263,7 @@ fn a_published_port_reaches_a_service_also_after_a_wake() {
                 page.ends_with("served\n").then_some(())
             });
             let taken = format!("{}:80", port["hostPort"]);
-            host.sandmount(&["create", "-p", &taken]).fails(3, "cannot publish");
+            host.sandmount(&["create", "--provider", &provider(), "-p", &taken]).fails(3, "cannot publish");
             host.sandmount(&[stop, &name]).ok();
             if stop == "hibernate" {
                 host.sandmount(&["wake", &name]).ok();
@@ -255,7 +274,7 @@ fn a_published_port_reaches_a_service_also_after_a_wake() {
 
 #[test]
 fn a_workload_cannot_make_its_sandbox_unusable_by_breaking_its_folders() {
-    for host in Host::both() {
+    for host in hosts() {
         let name = create(&host, &[]);
         host.exec(&name, "cd /; rmdir /workspace").ok();
         host.exec(&name, "touch f; chmod 0 /").ok();

@@ -7,37 +7,69 @@ mod git;
 mod isolation;
 mod lifecycle;
 mod mounts;
+mod refusals;
 mod review;
 mod served_folders;
+mod storage;
+
+use std::io::Write;
 
 use sandmount::internal::Feature;
 use sandmount::{Sandbox, SandboxSpec};
 use sandmount_testkit::wait_for;
 
-use crate::common::Host;
+pub(crate) use self::storage::Storage;
+use crate::common::{Host, Ran};
 
-fn provider() -> String {
+pub(crate) fn provider() -> String {
     std::env::var("SANDMOUNT_TEST_PROVIDER").unwrap_or_else(|_| "native".to_owned())
 }
 
-/// Whether the provider under test declares this. Where it does not, a test checks that it refuses.
+/// Whether the provider under test declares this. `refusals` checks that it refuses the rest.
 fn can(feature: Feature) -> bool {
     sandmount::internal::provider(Some(&provider())).unwrap().has(feature)
 }
 
+/// For a test that makes no sense without the feature. It says that it stands aside.
+fn lacks(feature: Feature) -> bool {
+    !can(feature) && stand_aside(&format!("cannot {}", feature.action()))
+}
+
+/// For a test of sandmount's own confinement, which a service's machine does not have.
+fn is_rented() -> bool {
+    ["e2b", "vercel"].contains(&provider().as_str()) && stand_aside("isolates its machines itself")
+}
+
+fn stand_aside(reason: &str) -> bool {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    // The test runner would hide `eprintln!`.
+    let line = format!("NOT APPLICABLE {test}: {} {reason}\n", provider());
+    std::io::stderr().write_all(line.as_bytes()).is_ok()
+}
+
+/// Root and an ordinary user get different sandboxes from `native`. Other providers test that themselves.
+fn hosts() -> Box<dyn Iterator<Item = Host>> {
+    if provider() == "native" { Box::new(Host::both()) } else { Box::new(std::iter::once(Host::new())) }
+}
+
+/// `sandmount run OPTIONS -- sh -c SCRIPT` on the provider under test.
+pub(crate) fn run(host: &Host, options: &[&str], script: &str) -> Ran {
+    host.run(&[&["--provider", &provider()], options].concat(), script)
+}
+
 /// `sandmount create OPTIONS` on the provider under test. Returns the name.
 #[track_caller]
-fn create(host: &Host, options: &[&str]) -> String {
+pub(crate) fn create(host: &Host, options: &[&str]) -> String {
     host.create(&[&["--provider", &provider()], options].concat())
 }
 
 /// The same through the library.
-async fn sandbox(host: &Host, mut spec: SandboxSpec) -> Sandbox {
+pub(crate) async fn sandbox(host: &Host, mut spec: SandboxSpec) -> Sandbox {
     spec.provider = Some(provider());
     host.client().create(spec).await.unwrap()
 }
 
-fn wait_for_status(host: &Host, name: &str, status: &str) {
+pub(crate) fn wait_for_status(host: &Host, name: &str, status: &str) {
     wait_for(status, || (host.status(name) == status).then_some(()));
 }
 

@@ -3,12 +3,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
-use super::{create, wait_for_status};
+use super::{Feature, Storage, can, create, hosts, lacks, run, wait_for_status};
 use crate::common::Host;
 
 #[test]
 fn files_made_in_a_folder_are_the_users_with_the_same_mode() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.mkdir("a:b c,d");
         host.write("one.conf", "old\n");
         let name = create(
@@ -30,16 +33,18 @@ fn files_made_in_a_folder_are_the_users_with_the_same_mode() {
 }
 
 #[test]
-fn folders_come_and_go_while_it_runs() {
-    for host in Host::both() {
-        host.write("a/f", "from a");
-        host.mkdir("a/inner");
+fn mounts_come_and_go_while_it_runs() {
+    for host in hosts() {
+        let Some(storage) = Storage::new(&host, "a") else { return };
+        storage.write("f", "from a");
+        storage.mkdir("inner");
         let name = create(&host, &[]);
-        let add = |mount: &str| host.sandmount(&["mounts", "add", &name, "-v", mount]);
-        add("a:/mnt/a:ro").ok();
-        add("a:/mnt/a:ro").ok();
-        add("a:/mnt/a:rw").fails(1, "is already mounted at /mnt/a");
-        add("a:/mnt/a/inner").ok();
+        let add =
+            |path, mode| host.sandmount(&["mounts", "add", &name, "--mount", &storage.mount(path, mode)]);
+        add("/mnt/a", "ro").ok();
+        add("/mnt/a", "ro").ok();
+        add("/mnt/a", "rw").fails(1, "is already mounted at /mnt/a");
+        add("/mnt/a/inner", "rw").ok();
         assert_eq!(host.exec(&name, "cat /mnt/a/f; touch /mnt/a/inner/g && ! touch /mnt/a/h").ok(), "from a");
         let listed = host.json(&["mounts", "list", &name]);
         assert!(
@@ -49,11 +54,12 @@ fn folders_come_and_go_while_it_runs() {
 
         host.sandmount(&["mounts", "rm", &name, "/mnt/a"]).fails(3, "is inside /mnt/a");
         // It is the mount that goes, wherever the workload has moved it.
-        host.exec(&name, "mv /mnt /moved").ok();
+        let parent = if can(Feature::Users) { "/moved" } else { "/mnt" };
+        host.exec(&name, &format!("[ -e {parent} ] || mv /mnt {parent}")).ok();
         for path in ["/mnt/a/inner", "/mnt/a"] {
             host.sandmount(&["mounts", "rm", &name, path]).ok();
         }
-        assert_eq!(host.exec(&name, "ls -A /moved/a").ok(), "");
+        assert_eq!(host.exec(&name, &format!("ls -A {parent}/a")).ok(), "");
         host.sandmount(&["mounts", "rm", &name, "/mnt/a"]).fails(1, "has no mount at /mnt/a");
     }
 }
@@ -61,20 +67,20 @@ fn folders_come_and_go_while_it_runs() {
 #[test]
 fn a_mount_over_content_is_refused() {
     let host = Host::new();
-    host.mkdir("a");
-    let name = create(&host, &[]);
+    let Some(storage) = Storage::new(&host, "a") else { return };
+    let (name, mount) = (create(&host, &[]), storage.mount("/workspace", "rw"));
     host.exec(&name, "echo work > f").ok();
-    host.sandmount(&["mounts", "add", &name, "-v", "a:/workspace"]).fails(3, "it is not empty");
+    host.sandmount(&["mounts", "add", &name, "--mount", &mount]).fails(3, "it is not empty");
     host.sandmount(&["hibernate", &name]).ok();
     assert_eq!(host.json(&["mounts", "list", &name]), serde_json::json!([]));
-    assert_eq!(host.json(&["mounts", "add", &name, "-v", "a:/workspace"])["status"], "pending");
+    assert_eq!(host.json(&["mounts", "add", &name, "--mount", &mount])["status"], "pending");
     assert_eq!(host.exec(&name, "cat f").ok(), "work\n");
     assert_eq!(host.json(&["mounts", "list", &name])[0]["status"], "error");
 }
 
 #[test]
 fn a_bucket_is_added_read_hibernated_woken_and_removed() {
-    for host in Host::both() {
+    for host in hosts() {
         let Some(bucket) = Bucket::minio() else { return };
         bucket.put("f", "stored");
         let name = create(&host, &[]);
@@ -110,13 +116,18 @@ fn a_bucket_is_added_read_hibernated_woken_and_removed() {
 
 #[test]
 fn after_its_supervisor_is_killed_the_next_command_recovers_it() {
-    for host in Host::both() {
+    for host in hosts() {
         let Some(bucket) = Bucket::minio() else { return };
         let proxy = Proxy::to(&bucket);
-        host.mkdir("out");
+        let Some(out) = Storage::new(&host, "out") else { return };
         let name = create(
             &host,
-            &["-v", "out:/out", "--mount", &bucket.through(&proxy).mount("", "path=/data,mode=rw")],
+            &[
+                "--mount",
+                &out.mount("/out", "rw"),
+                "--mount",
+                &bucket.through(&proxy).mount("", "path=/data,mode=rw"),
+            ],
         );
         proxy.set_rule(|request| (request.method == "PUT").then_some(Fault::Drop));
         host.exec(&name, "echo own > f; echo folder > /out/f; echo unsent > /data/f").ok();
@@ -130,7 +141,10 @@ fn after_its_supervisor_is_killed_the_next_command_recovers_it() {
 
 #[test]
 fn a_mount_that_fails_on_wake_refuses_writes_until_it_is_retried() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.write("a/f", "a");
         host.write("b/f", "b");
         let name = create(&host, &["-v", "a:/a", "-v", "b:/b"]);
@@ -153,7 +167,10 @@ fn a_mount_that_fails_on_wake_refuses_writes_until_it_is_retried() {
 
 #[test]
 fn a_source_that_became_a_link_is_not_followed() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         let private = host.write("private/secret", "secret").parent().unwrap().to_owned();
         host.mkdir("project/sub");
         let name = create(&host, &["-v", "project:/project", "-v", "project/sub:/sub"]);
@@ -171,7 +188,7 @@ fn a_source_that_became_a_link_is_not_followed() {
         symlink(private, host.path("own-link")).unwrap();
         host.sandmount(&["mounts", "add", &name, "-v", "own-link:/wanted"]).ok();
         host.sandmount(&["rm", &name]).ok();
-        host.run(&["-v", "project:/project", "-v", "project/sub:/sub"], "true")
+        run(&host, &["-v", "project:/project", "-v", "project/sub:/sub"], "true")
             .fails(125, "a sandbox can change");
     }
 }
@@ -190,7 +207,7 @@ fn unsent_writes_keep_a_sandbox_from_rm_and_its_ttl_but_not_from_force() {
     }
     host.sandmount(&["rm", "--force", &forced]).ok();
 
-    host.run(&["--name", "old", "--ttl", "5s", "--mount", &mount], "echo kept > /data/kept; sleep 600")
+    run(&host, &["--name", "old", "--ttl", "5s", "--mount", &mount], "echo kept > /data/kept; sleep 600")
         .fails(125, "TTL has passed");
     wait_for_status(&host, "old", "hibernated");
     assert_eq!(host.sandmount(&["prune"]).ok(), "");
@@ -201,7 +218,10 @@ fn unsent_writes_keep_a_sandbox_from_rm_and_its_ttl_but_not_from_force() {
 
 #[test]
 fn a_volume_is_shared_and_outlives_its_sandboxes() {
-    for host in Host::both() {
+    if lacks(Feature::Volumes) {
+        return;
+    }
+    for host in hosts() {
         let (a, b) = (
             create(&host, &["-v", "volume://v:/v"]),
             create(&host, &["-v", "volume://v:/v:ro", "-u", "1234"]),
@@ -211,7 +231,7 @@ fn a_volume_is_shared_and_outlives_its_sandboxes() {
         assert_eq!(host.json(&["volumes", "list"])[0]["usedBy"].as_array().unwrap().len(), 2);
         host.sandmount(&["volumes", "rm", "v"]).fails(3, "mounts volume v");
         host.sandmount(&["rm", &a, &b]).ok();
-        assert_eq!(host.run(&["-v", "volume://v:/v"], "cat /v/f").ok(), "shared\n");
+        assert_eq!(run(&host, &["-v", "volume://v:/v"], "cat /v/f").ok(), "shared\n");
         host.sandmount(&["volumes", "rm", "v"]).ok();
         host.sandmount(&["volumes", "rm", "v"]).fails(1, "there is no volume named v");
     }
@@ -219,6 +239,9 @@ fn a_volume_is_shared_and_outlives_its_sandboxes() {
 
 #[test]
 fn the_mounts_inside_a_failed_one_come_back_with_it() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let host = Host::new();
     host.mkdir("outer");
     host.write("inner/f", "inner");

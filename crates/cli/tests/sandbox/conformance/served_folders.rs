@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use super::{create, provider};
+use super::{Feature, create, hosts, lacks, run};
 use crate::common::{Host, Ran};
 
 /// Every name below a folder, with all that a write could change about it.
@@ -20,6 +20,9 @@ fn staged_changes(host: &Host, name: &str) -> u64 {
 
 #[test]
 fn real_programs_work_on_a_staged_folder_and_survive_hibernation_and_a_crash() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     const WORK: &str = r#"set -e; cd /workspace
         git init -q .; git add .; git -c user.name=n -c user.email=e@x commit -qm first; git gc -q
         git clone -q . clone
@@ -29,7 +32,7 @@ fn real_programs_work_on_a_staged_folder_and_survive_hibernation_and_a_crash() {
     const CHECK: &str = r#"set -e; cd /workspace; git fsck; git -C clone fsck; diff -r src link/; ./run
         python3 -c "import sqlite3; print(*sqlite3.connect('db').execute('select x from t').fetchone())"
         stat -c %h hard"#;
-    for host in Host::both() {
+    for host in hosts() {
         host.write("project/src/a.py", "a = 1\n");
         host.write("project/run", "#!/bin/sh\necho ran\n");
         let before = fingerprint(&host.path("project"));
@@ -50,17 +53,19 @@ fn real_programs_work_on_a_staged_folder_and_survive_hibernation_and_a_crash() {
 
 #[test]
 fn a_scratch_mount_is_writable_and_goes_with_its_sandbox() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.write("data/f", "kept\n");
         host.write("one.conf", "one\n");
         let before = fingerprint(&host.path(""));
-        let provider = provider();
         let mounts =
             ["-v", "data:/d:scratch", "-v", "one.conf:/etc/its.conf:scratch", "-v", "volume://v:/v:scratch"];
         let script = "set -e; ls -A /v; echo more >> /d/f; echo two >> /etc/its.conf; touch /v/f
             cat /d/f /etc/its.conf; echo three > /etc/its.conf; cat /etc/its.conf; rm /d/f";
         for _ in 0..2 {
-            let ran = host.run(&[&["--provider", &provider], &mounts[..]].concat(), script);
+            let ran = run(&host, &mounts, script);
             assert_eq!(ran.ok(), "kept\nmore\none\ntwo\nthree\n");
         }
         assert_eq!((fingerprint(&host.path("")), host.sandbox_folders()), (before, vec![]));
@@ -69,13 +74,16 @@ fn a_scratch_mount_is_writable_and_goes_with_its_sandbox() {
 
 #[test]
 fn hidden_paths_stay_out_of_reach_in_every_mode() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     const TRIES: &str = r#"cd /w; cat open
         for try in 'cat .env' 'cat alias' 'cat app/.env' 'cat conf/key' 'echo x > .env' 'echo x >> conf/key' 'rm .env' \
             'mv .env seen' 'ln .env seen' 'cp open .env' 'mv open conf/key' 'ln open app/.env' 'ln -s open .env' \
             'mv -T conf moved' 'mv -T app moved' 'rmdir app' 'chmod 777 .env' 'mkdir .env' 'grep -r secret .'; do
             sh -c "$try" >/dev/null 2>&1 && echo "could $try"
         done; ls -A app conf"#;
-    for host in Host::both() {
+    for host in hosts() {
         for mode in ["ro", "rw", "staged", "scratch"] {
             let secrets = [".env", "app/.env", "conf/key"].map(|path| format!("{mode}/{path}"));
             secrets.iter().for_each(|path| _ = host.write(path, "secret"));
@@ -96,7 +104,10 @@ fn hidden_paths_stay_out_of_reach_in_every_mode() {
 
 #[test]
 fn a_writable_folder_that_hides_paths_is_otherwise_the_hosts_own() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         let inode = fs::metadata(host.write("w/d/f", "old\n")).unwrap().ino();
         let name = create(&host, &["--mount", "source=w,path=/w,hide=.env"]);
         host.exec(&name, "set -e; cd /w; cat d/f; test ! -e late; mv d e; mkdir -m 700 p; echo x > p/run; chmod +x p/run; ln -s e l").ok();
@@ -114,7 +125,10 @@ fn a_writable_folder_that_hides_paths_is_otherwise_the_hosts_own() {
 
 #[test]
 fn a_served_folder_never_shows_sandmounts_own_state() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         for fields in ["mode=staged", "mode=rw,hide=.env"] {
             let name =
                 create(&host, &["--mount", &format!("source={},path=/h,{fields}", host.home().display())]);
@@ -128,7 +142,10 @@ fn a_served_folder_never_shows_sandmounts_own_state() {
 
 #[test]
 fn mounts_nest_in_a_staged_folder_without_being_changes_to_it() {
-    for host in Host::both() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    for host in hosts() {
         host.write("outer/old/f", "outer\n");
         host.write("inner/f", "inner\n");
         host.write("one.conf", "one\n");

@@ -3,17 +3,18 @@
 use sandmount::{GitSpec, SandboxSpec};
 use sandmount_testkit::wait_for;
 
-use super::super::{sandbox, wait_for_status};
+use super::super::{Feature, Storage, can, lacks, sandbox, wait_for_status};
 use super::Rig;
 
 #[test]
 fn uncommitted_work_other_branches_and_stashes_are_saved_and_named() {
     let rig = Rig::new();
-    rig.host.write("data/keep", "");
+    let Some(data) = Storage::new(&rig.host, "data") else { return };
+    data.write("keep", "");
     let script = "put .gitignore junk; git checkout -qb idea; put idea 1; git checkout -q -
         echo stashed > a; git stash -q
         echo edited > a; rm b; echo new > new; touch junk; git init -q nested; echo 1 > nested/n";
-    let ran = rig.run(&["--name", "job", "-v", "./data:/workspace/da ta"], script);
+    let ran = rig.run(&["--name", "job", "--mount", &data.mount("/workspace/da ta", "rw")], script);
     ran.fails(0, "uncommitted work is saved on the branch sandmount/job-uncommitted")
         .fails(0, "branch idea is saved on the branch sandmount/job-idea")
         .fails(0, "a stash is saved");
@@ -58,8 +59,10 @@ fn rm_refuses_unsynced_commits_however_the_sandbox_stopped() {
         rig.host.sandmount(&["rm", "job"]).fails(3, "commits that the host lacks");
         assert_eq!(rig.host.status("job"), "hibernated");
     }
-    rig.host.sandmount(&["fork", "job", "copy"]).ok();
-    rig.host.sandmount(&["rm", "--force", "copy"]).ok();
+    if can(Feature::Fork) {
+        rig.host.sandmount(&["fork", "job", "copy"]).ok();
+        rig.host.sandmount(&["rm", "--force", "copy"]).ok();
+    }
     assert_eq!(rig.sh("git rev-list --all --count"), "2");
 
     rig.sync("job");
@@ -69,6 +72,9 @@ fn rm_refuses_unsynced_commits_however_the_sandbox_stopped() {
 
 #[test]
 fn a_ttl_removes_only_a_sandbox_with_nothing_to_bring_home() {
+    if lacks(Feature::Fork) {
+        return;
+    }
     let rig = Rig::new();
     rig.create(&["--name", "busy"]);
     rig.exec("busy", "put c 1");

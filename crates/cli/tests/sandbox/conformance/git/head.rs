@@ -1,11 +1,8 @@
 //! `head` shares the host's working tree, and never its `.git`.
 
-use sandmount::internal::Feature;
-
-use super::super::can;
+use super::super::{Feature, can, hosts};
 use super::Rig;
 use super::safety::{PLANT, TRUST};
-use crate::common::Host;
 
 const HEAD: &[&str] = &["--name", "job", "--strategy", "head"];
 
@@ -20,7 +17,7 @@ fn is_supported(rig: &Rig) -> bool {
 
 #[test]
 fn edits_show_at_once_and_commits_come_at_a_sync() {
-    for rig in Host::both().map(Rig::of).filter(is_supported) {
+    for rig in hosts().map(Rig::of).filter(is_supported) {
         rig.sh("echo mine > b; echo staged > s; git add s");
         rig.create(HEAD);
         assert_eq!(
@@ -44,7 +41,7 @@ fn edits_show_at_once_and_commits_come_at_a_sync() {
 
 #[test]
 fn the_hosts_dot_git_is_out_of_reach_in_a_main_and_a_linked_worktree() {
-    for rig in Host::both().map(Rig::of).filter(is_supported) {
+    for rig in hosts().map(Rig::of).filter(is_supported) {
         rig.sh(&format!("git worktree add -q ../linked -b topic; git config secret.token hunter2; {TRUST}"));
         let describe = "cat .git/config ../linked/.git; ls .git/hooks";
         let before = rig.sh(describe);

@@ -7,7 +7,7 @@ mod safety;
 
 use std::fs;
 
-use super::{create, provider};
+use super::{Feature, create, hosts, lacks, provider, run};
 use crate::common::{Host, Ran};
 
 /// Shell functions for both sides. `put FILE TEXT` commits one file.
@@ -57,11 +57,7 @@ impl Rig {
     }
 
     fn run_on(&self, repo: &str, options: &[&str], script: &str) -> Ran {
-        let provider = provider();
-        self.host.run(
-            &[&["--provider", &provider, "--git", repo], options].concat(),
-            &format!("{PRELUDE}{script}"),
-        )
+        run(&self.host, &[&["--git", repo], options].concat(), &format!("{PRELUDE}{script}"))
     }
 
     fn run(&self, options: &[&str], script: &str) -> Ran {
@@ -87,7 +83,7 @@ impl Rig {
 
 #[test]
 fn a_merge_a_binary_and_a_crlf_file_keep_their_commit_ids() {
-    for rig in Host::both().map(Rig::of) {
+    for rig in hosts().map(Rig::of) {
         rig.sh(r"printf '\211PNG\0\1' > logo.png; git add .; git commit -qm logo; git tag -am one v1");
         let script = r"
             start=$(git branch --show-current); echo $PWD $(git describe)
@@ -213,6 +209,9 @@ fn five_sandboxes_syncing_at_once_lose_nothing() {
 
 #[test]
 fn a_fork_has_the_commits_so_far_and_a_branch_of_its_own() {
+    if lacks(Feature::Fork) {
+        return;
+    }
     let rig = Rig::new();
     rig.create(&["--name", "base", "--strategy", "branch"]);
     rig.exec("base", "put shared 1");

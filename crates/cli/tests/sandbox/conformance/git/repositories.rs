@@ -1,6 +1,6 @@
 //! Repositories of every shape work, or get a clear message.
 
-use super::super::create;
+use super::super::{Feature, Storage, create, lacks};
 use super::Rig;
 use crate::common::Host;
 use crate::images::registry::busybox_root;
@@ -98,12 +98,14 @@ fn submodules_and_lfs_files_are_named_in_warnings_both_ways() {
 fn wrong_options_are_refused_before_anything_starts() {
     let rig = Rig::new();
     rig.host.mkdir("plain");
+    let Some(storage) = Storage::new(&rig.host, "data") else { return };
     rig.run_on("plain", &[], "true").fails(125, "not a git repository");
     rig.run_on("missing", &[], "true").fails(125, "cannot use the repository at missing");
     rig.run(&["--branch", "a..b"], "true").fails(125, "cannot be the name of a branch");
     rig.run(&["--branch", "b", "--strategy", "head"], "true").fails(125, "takes no branch");
     rig.run(&["--strategy", "merge"], "true").fails(125, "did you mean `merge-to-head`?");
-    rig.run(&["-v", "./plain:/workspace"], "true").fails(125, "nothing can be mounted at /workspace");
+    rig.run(&["--mount", &storage.mount("/workspace", "rw")], "true")
+        .fails(125, "nothing can be mounted at /workspace");
     rig.run(&["--branch", "main/fix"], "true").fails(125, "beside the branch main");
     rig.host.run(&["--branch", "b"], "true").fails(125, "add --git REPO");
     assert!(rig.host.sandbox_folders().is_empty());
@@ -112,6 +114,9 @@ fn wrong_options_are_refused_before_anything_starts() {
 
 #[test]
 fn an_image_without_git_gets_a_clear_error() {
+    if lacks(Feature::FolderImages) {
+        return;
+    }
     let rig = Rig::new();
     let Some(_) = busybox_root(&rig.host, "image") else { return };
     rig.run(&["--image", "./image"], "true").fails(125, "the sandbox's image has no git");

@@ -1,5 +1,6 @@
 //! Nothing that the sandbox put in its repository runs on the host, or reaches its terminal.
 
+use super::super::{Feature, lacks};
 use super::Rig;
 
 /// Plants a script as every kind of program that git runs, in tracked files and in the sandbox's `.git`.
@@ -58,6 +59,9 @@ fn a_subject_cannot_inject_terminal_escapes() {
 
 #[test]
 fn no_mount_lets_the_sandbox_write_to_the_hosts_repository() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::new();
     for source in [".", "./repo", "./repo/.git/hooks"] {
         rig.run(&["-v", &format!("{source}:/host")], "true").fails(125, "write to the host's .git");

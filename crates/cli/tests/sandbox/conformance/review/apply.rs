@@ -7,7 +7,7 @@ use std::process::Stdio;
 use sandmount::{ApplyOptions, ErrorKind, MountSpec, SandboxSpec};
 use sandmount_testkit::{Bucket, Fault, Proxy, Server, wait_for};
 
-use super::super::{create, sandbox};
+use super::super::{Feature, can, create, lacks, sandbox};
 use super::{EDIT, EDITED, Rig, SHOW, UNTOUCHED};
 use crate::common::Host;
 
@@ -39,10 +39,12 @@ fn work_goes_on_in_a_running_or_paused_sandbox_after_apply_and_discard() {
         rig.sandmount("apply job").ok();
         assert_eq!(rig.source(), EDITED);
         rig.host.exec("job", "echo again > a; mv dir moved; cat a moved/c").ok();
-        rig.sandmount("pause job").ok();
+        if can(Feature::Pause) {
+            rig.sandmount("pause job").ok();
+        }
         assert_eq!(rig.changes("job").len(), 5);
         rig.sandmount("discard job").ok();
-        assert_eq!(rig.host.status("job"), "paused");
+        assert_eq!(rig.host.status("job"), if can(Feature::Pause) { "paused" } else { "running" });
         assert_eq!(rig.host.exec("job", SHOW).ok(), EDITED);
         rig.sandmount("diff job").fails(0, "no staged changes");
     }
@@ -62,6 +64,9 @@ fn a_conflict_writes_nothing_and_exits_with_3_unless_forced() {
 
 #[test]
 fn a_conflict_in_one_mount_keeps_every_mount_unwritten() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::folder();
     rig.host.write("zone/z", "z");
     rig.run_as(
@@ -80,7 +85,7 @@ fn a_conflict_in_one_mount_keeps_every_mount_unwritten() {
 
 #[test]
 fn a_digest_refuses_anything_but_what_was_shown() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.start(EDIT);
     let digest = || rig.host.json(&["diff", "job"])["digest"].as_str().unwrap().to_owned();
     let shown = digest();
@@ -91,12 +96,12 @@ fn a_digest_refuses_anything_but_what_was_shown() {
     let shown = digest();
     rig.sandmount("hibernate job").ok();
     rig.sandmount(&format!("apply --digest {shown} job")).ok();
-    assert_eq!(rig.host.read("source/a"), "EDITED\n");
+    assert_eq!(rig.outside("cat a"), "EDITED\n");
 }
 
 #[test]
 fn apply_warns_of_what_would_run_on_the_host() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage("mkdir -p .git/hooks; echo 'echo hi' > .git/hooks/pre-commit; echo '[core]' > .git/config; echo x > a");
     let ran = rig.sandmount("apply job").fails(0, "warning: /workspace/.git/hooks/pre-commit is a git hook");
     assert_eq!(
@@ -110,6 +115,9 @@ fn apply_warns_of_what_would_run_on_the_host() {
 
 #[test]
 fn apply_never_follows_a_link_out_of_the_source() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::folder();
     let elsewhere = rig.host.mkdir("elsewhere");
     rig.stage("echo new > dir/new");
@@ -122,7 +130,7 @@ fn apply_never_follows_a_link_out_of_the_source() {
 
 #[test]
 fn paths_that_hold_no_change_are_refused() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage(EDIT);
     rig.sandmount("apply job a typo").fails(1, "typo");
     rig.sandmount("discard job /etc").fails(1, "/etc");
@@ -141,6 +149,9 @@ fn read_only_keys_are_enough_to_stage_and_other_keys_can_apply() {
     create(&host, &["--name", "job", "--mount", &mount(&bucket)]);
     host.exec("job", "echo new > /site/page; sync /site/page").ok();
     for command in ["mounts flush job", "hibernate job", "fork job copy", "rm --force copy"] {
+        if command.contains("copy") && !can(Feature::Fork) {
+            continue;
+        }
         host.sandmount(&command.split(' ').collect::<Vec<_>>()).ok();
     }
     assert!(host.sandmount(&["diff", "job"]).ok().ends_with("-old\n+new\n"));
@@ -178,6 +189,9 @@ fn a_killed_apply_to_a_bucket_finishes_when_run_again() {
 
 #[test]
 fn a_killed_apply_to_a_folder_finishes_when_run_again() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::folder();
     rig.stage("rm b; mkdir many; cd many; for n in $(seq 400); do echo $n > $n; done");
     let mut apply = rig.host.command(&["apply", "job"]).stdout(Stdio::null()).spawn().unwrap();
@@ -195,9 +209,8 @@ fn a_killed_apply_to_a_folder_finishes_when_run_again() {
 
 #[tokio::test]
 async fn the_library_reviews_and_close_says_what_kept_the_sandbox() {
-    let rig = Rig::folder();
-    let mount =
-        MountSpec::parse_short(format!("{}:/workspace:staged", rig.host.path("source").display())).unwrap();
+    let Some(rig) = Rig::any() else { return };
+    let mount = MountSpec::parse_long(format!("{},mode=staged", rig.mount)).unwrap();
     let sandbox = sandbox(&rig.host, SandboxSpec::new().with_mount(mount)).await;
     sandbox.exec().run(EDIT).await.unwrap();
     let closed = sandbox.close().await.unwrap();
@@ -215,7 +228,7 @@ async fn the_library_reviews_and_close_says_what_kept_the_sandbox() {
 
 #[test]
 fn apply_warns_of_links_that_stand_in_for_settings_or_lead_out() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage("ln -s dir .vscode; ln -s . here; ln -s here/../x out; ln -s ../a dir/in");
     let ran = rig
         .sandmount("apply job")

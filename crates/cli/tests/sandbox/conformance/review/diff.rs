@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::super::{Feature, lacks};
 use super::{EDIT, Rig};
 use crate::common::Ran;
 
@@ -63,7 +64,7 @@ new mode 100755
 
 #[test]
 fn stat_json_and_colour_tell_the_same() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage(&format!("{EDIT}; chmod 600 dir/c"));
     let expected = "\
 M /workspace/a       | +1 -1
@@ -87,6 +88,9 @@ A /workspace/dir/new | +1 -0
 
 #[test]
 fn git_can_apply_the_diff() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::folder();
     rig.outside("seq 100 > long; echo x > file; echo y > folder; ln -s a link");
     let edit = "sed -i '5d;50s/$/\tx/' long; printf end >> long; mv b 'dir/b b'; echo x > 'n n'; chmod +x a; rm dir/c
@@ -101,7 +105,7 @@ fn git_can_apply_the_diff() {
 
 #[test]
 fn dot_git_and_what_git_ignores_take_a_line_each_until_they_are_asked_for() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.outside(r"printf 'target/\n*.log\n!keep.log\n' > .gitignore");
     rig.stage(
         "mkdir -p target/debug .git/hooks; echo built > target/debug/app; echo 1 > target/stamp; echo 1 > dir/x.log
@@ -125,12 +129,12 @@ fn dot_git_and_what_git_ignores_take_a_line_each_until_they_are_asked_for() {
 
 #[test]
 fn the_sandboxs_own_ignore_rules_cannot_hide_an_edit_or_themselves() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage("echo '*' > .gitignore; echo edited > a");
     let diff = rig.sandmount("diff job").ok();
     assert!(diff.contains("\n+*\n") && diff.contains("\n+edited\n"), "{diff}");
 
-    let mut rig = Rig::folder();
+    let Some(mut rig) = Rig::any() else { return };
     rig.mount += ",ignore=.git";
     rig.stage(
         "mkdir -p .git/info; echo a > .git/info/exclude; echo c > .gitignore; echo 1 > a; echo 2 > dir/c",
@@ -141,7 +145,7 @@ fn the_sandboxs_own_ignore_rules_cannot_hide_an_edit_or_themselves() {
 
 #[test]
 fn names_and_contents_cannot_inject_terminal_escapes_or_lines() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.stage(
         r#"evil=$(printf 'x\033[2J\302\233\r\n+forged'); mkdir -p .git/hooks
         echo "$evil" > ".git/hooks/$evil"; ln -s "$evil" link; mv a "$evil"; printf 'y\033]0;t\007\377\n' > b"#,
@@ -156,7 +160,7 @@ fn names_and_contents_cannot_inject_terminal_escapes_or_lines() {
 
 #[test]
 fn ignored_paths_are_neither_shown_nor_applied_and_hidden_ones_are_out_of_reach() {
-    let mut rig = Rig::folder();
+    let Some(mut rig) = Rig::any() else { return };
     rig.outside("echo secret > .env");
     let plain = rig.mount.clone();
     rig.mount += ",ignore=build,hide=.env";

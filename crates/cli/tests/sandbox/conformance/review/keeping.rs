@@ -1,11 +1,11 @@
 //! Staged changes outlast all but a forced removal.
 
-use super::super::wait_for_status;
+use super::super::{Feature, lacks, wait_for_status};
 use super::{EDIT, EDITED, Rig, SHOW, UNTOUCHED};
 
 #[test]
 fn run_keeps_only_a_sandbox_with_changes_and_says_what_to_type() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.run_as("staged", &[], "cat a; echo b > b; touch gone; rm gone").ok();
     assert_eq!(rig.run_as("scratch", &[], &format!("{EDIT}; {SHOW}")).ok(), EDITED);
     assert!(rig.host.sandbox_folders().is_empty());
@@ -19,7 +19,7 @@ fn run_keeps_only_a_sandbox_with_changes_and_says_what_to_type() {
 
 #[test]
 fn rm_and_unmounting_refuse_to_drop_them() {
-    let rig = Rig::folder();
+    let Some(rig) = Rig::any() else { return };
     rig.start(EDIT);
     for status in ["running", "hibernated"] {
         rig.sandmount("rm job").fails(3, "3 staged changes");
@@ -34,7 +34,10 @@ fn rm_and_unmounting_refuse_to_drop_them() {
 
 #[test]
 fn a_ttl_waits_until_they_are_dealt_with() {
-    let rig = Rig::folder();
+    if lacks(Feature::Fork) {
+        return;
+    }
+    let Some(rig) = Rig::any() else { return };
     rig.stage(EDIT);
     rig.sandmount("fork job old --ttl 1ms").ok();
     wait_for_status(&rig.host, "old", "hibernated");
@@ -44,7 +47,19 @@ fn a_ttl_waits_until_they_are_dealt_with() {
 }
 
 #[test]
-fn they_survive_a_crash_and_forks_try_different_things() {
+fn they_survive_a_crash() {
+    let Some(rig) = Rig::any() else { return };
+    rig.start(EDIT);
+    rig.host.kill_supervisor("job");
+    assert_eq!(rig.changes("job"), ["modified a", "deleted b", "added dir/new"]);
+    assert_eq!(rig.host.exec("job", SHOW).ok(), EDITED);
+}
+
+#[test]
+fn forks_from_before_and_after_a_crash_try_different_things() {
+    if lacks(Feature::Fork) {
+        return;
+    }
     for rig in Rig::on_each_source() {
         rig.start(EDIT);
         rig.sandmount("fork job one").ok();
@@ -63,6 +78,9 @@ fn they_survive_a_crash_and_forks_try_different_things() {
 
 #[test]
 fn a_fork_that_replaces_the_mount_starts_clean() {
+    if lacks(Feature::Fork) || lacks(Feature::HostFolders) {
+        return;
+    }
     let rig = Rig::folder();
     rig.stage(EDIT);
     rig.host.mkdir("other");

@@ -4,9 +4,11 @@ mod apply;
 mod diff;
 mod keeping;
 
+use std::iter::once_with;
+
 use sandmount_testkit::Bucket;
 
-use super::{create, provider};
+use super::{Feature, can, create, hosts, run};
 use crate::common::{Host, Ran};
 
 /// A user with a source that holds `a`, `b` and `dir/c`. Sandboxes stage it at /workspace.
@@ -23,34 +25,46 @@ impl Rig {
         rig
     }
 
+    /// On a folder, where the provider can mount one.
+    fn any() -> Option<Self> {
+        if can(Feature::HostFolders) { Some(Self::folder()) } else { Self::bucket() }
+    }
+
+    fn bucket() -> Option<Self> {
+        Some(Self::new(Host::new(), Bucket::minio()?.mount("", "refresh=0s")))
+    }
+
     fn folder() -> Self {
         Self::folder_of(Host::new())
     }
 
     fn folder_of(host: Host) -> Self {
-        host.mkdir("source");
-        Self::new(host, "source=./source".into())
+        let source = format!("source={}", host.mkdir("source").display());
+        Self::new(host, source)
     }
 
     fn on_each_source() -> impl Iterator<Item = Self> {
-        let volume = || Self::new(Host::new(), "source=volume://work".into());
-        let bucket = || Some(Self::new(Host::new(), Bucket::minio()?.mount("", "refresh=0s")));
-        let others = std::iter::once_with(volume).chain(std::iter::once_with(bucket).flatten());
-        Host::both().map(Self::folder_of).chain(others).inspect(|rig| eprintln!("on {:.24}", rig.mount))
+        let folders = hosts().filter(|_| can(Feature::HostFolders)).map(Self::folder_of);
+        let volume = || can(Feature::Volumes).then(|| Self::new(Host::new(), "source=volume://work".into()));
+        let others = once_with(volume).chain(once_with(Self::bucket)).flatten();
+        folders.chain(others).inspect(|rig| eprintln!("on {:.24}", rig.mount))
+    }
+
+    /// The options that mount the source.
+    fn mounted(&self, mode: &str) -> [String; 2] {
+        ["--mount".into(), format!("{},mode={mode}", self.mount)]
     }
 
     fn run_as(&self, mode: &str, options: &[&str], script: &str) -> Ran {
-        let (provider, mount) = (provider(), format!("{},mode={mode}", self.mount));
-        self.host.run(
-            &[&["--provider", &provider, "--mount", &mount], options].concat(),
-            &format!("set -e; {script}"),
-        )
+        let [flag, mount] = self.mounted(mode);
+        run(&self.host, &[&[&*flag, &*mount], options].concat(), &format!("set -e; {script}"))
     }
 
-    /// Someone else, at work on the source itself.
+    /// Someone else, at work on the source itself, from a `native` sandbox.
     #[track_caller]
     fn outside(&self, script: &str) -> String {
-        self.run_as("rw", &[], script).ok()
+        let [flag, mount] = self.mounted("rw");
+        self.host.run(&["--provider", "native", &flag, &mount], &format!("set -e; {script}")).ok()
     }
 
     /// The source's files, as `PATH:LINE` words.
