@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,16 +114,77 @@ class Debian:
     package: str
 
     def install(self, name: str, folder: Path) -> Path:
-        lists = ROOT / "apt"
-        (lists / "partial").mkdir(parents=True, exist_ok=True)
-        options = [f"Dir::State::Lists={lists}", f"Dir::Cache={lists}", "APT::Sandbox::User=root"]
-        apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
-        run(*apt, "update")
-        run(*apt, "download", *self.package.split(), cwd=folder)
-        for archive in folder.glob("*.deb"):
-            run("dpkg-deb", "--extract", archive, folder)
-            archive.unlink()
+        unpack(private_apt(ROOT / "apt"), self.package.split(), folder)
         return next(folder.glob(f"**/*bin/{name}"), folder / name)
+
+
+def private_apt(lists: Path, *settings: str) -> list[str]:
+    """Brings package lists of our own up to date, and returns the options with which apt uses them."""
+    (lists / "partial").mkdir(parents=True, exist_ok=True)
+    own = [f"Dir::State::Lists={lists}", f"Dir::Cache={lists}", "APT::Sandbox::User=root", *settings]
+    options = [f"-o{setting}" for setting in own]
+    run("apt-get", "-qq", *options, "update")
+    return options
+
+
+def unpack(options: list[str], packages: list[str], folder: Path) -> None:
+    run("apt-get", "-qq", *options, "download", *packages, cwd=folder)
+    for archive in folder.glob("*.deb"):
+        run("dpkg-deb", "--extract", archive, folder)
+        archive.unlink()
+
+
+def dependencies(options: list[str], *packages: str) -> list[str]:
+    command = ["apt-cache", *options, "depends", "--important", *packages]
+    return re.findall(r"^ +Depends: (\w\S*)", subprocess.check_output(command, text=True), re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The kernel that a Debian metapackage stands for, unpacked with its modules."""
+
+    package: str
+
+    def install(self, name: str, folder: Path) -> Path:
+        options = private_apt(ROOT / "apt")
+        unpack(options, dependencies(options, self.package), folder)
+        return next(folder.glob("boot/vmlinuz-*"), folder / name)
+
+
+@dataclass(frozen=True)
+class Qemu:
+    """QEMU and virtiofsd from a newer Debian. Scripts in `usr/bin` run them with its own libraries."""
+
+    release: str
+
+    SCRIPT = """#!/bin/sh
+own=$0
+[ ! -L "$own" ] || own=$(readlink -f "$own")
+usr=${{own%/bin/*}}
+lib=$usr/lib/x86_64-linux-gnu
+exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$usr/libexec/{program}" {arguments} "$@"
+"""
+
+    def install(self, name: str, folder: Path) -> Path:
+        sources, lists = folder / "sources.list", folder / "lists"
+        key = "/usr/share/keyrings/debian-archive-keyring.gpg"
+        sources.write_text(f"deb [signed-by={key}] http://deb.debian.org/debian {self.release} main\n")
+        settings = [f"Dir::Etc::SourceList={sources}", "Dir::Etc::SourceParts=/dev/null"]
+        options = private_apt(lists, *settings, "Dir::State::status=/dev/null", "Acquire::Languages=none")
+        programs = ["qemu-system-x86", "virtiofsd"]
+        wanted, libraries = list(programs), set[str]()
+        while wanted:
+            needed = {it for it in dependencies(options, *wanted) if it.startswith(("lib", "zlib"))}
+            wanted = sorted(needed - libraries)
+            libraries |= needed
+        unpack(options, [*programs, "qemu-system-data", "seabios", *libraries], folder)
+        shutil.rmtree(lists)
+        (folder / "usr/bin" / name).rename(folder / "usr/libexec" / name)
+        for program, arguments in [(name, '-L "$usr/share/qemu" -L "$usr/share/seabios"'), ("virtiofsd", "")]:
+            script = folder / "usr/bin" / program
+            script.write_text(self.SCRIPT.format(program=program, arguments=arguments))
+            script.chmod(0o755)
+        return folder / "usr/bin" / name
 
 
 @dataclass(frozen=True)
@@ -186,6 +248,7 @@ FOR_TESTS: dict[str, Package] = {
     "pgrep": System("procps"),
     "pjdfstest": Crate("0.2.2", libraries=("libacl.so.1",)),
     "python3": System("python3-venv", check=("-c", "import ensurepip, sqlite3")),
+    "qemu-system-x86_64": Qemu("trixie"),
     "rclone": Conda("rclone=1.73"),
     "rsync": System("rsync"),
     "schemathesis": PyPI("schemathesis==4.32.5"),
@@ -195,6 +258,7 @@ FOR_TESTS: dict[str, Package] = {
     "sudo": Debian("sudo"),
     "vercel-js": Npm("@vercel/sandbox@5.0.0", entry="@vercel/sandbox/dist/index.js"),
     "vercel-python": PyPI("vercel==0.12.1", program="python"),
+    "vmlinuz": Kernel("linux-image-cloud-amd64"),
     "weed": Conda("seaweedfs=4.18"),
 }
 ON_REQUEST: dict[str, Package] = {
