@@ -224,6 +224,7 @@ FOR_TESTS: dict[str, Package] = {
     "containerd": Debian("containerd containernetworking-plugins runc"),
     "curl": System("curl"),
     "docker-registry": Debian("docker-registry"),
+    "dockerd": Debian("docker.io libdevmapper1.02.1"),
     "e2b-js": Npm("e2b@2.62.1", entry="e2b/dist/index.mjs"),
     "e2b-python": PyPI("e2b==2.68.0", program="python"),
     "e2b-python-old": PyPI("e2b==2.45.0", program="python"),
@@ -263,7 +264,6 @@ FOR_TESTS: dict[str, Package] = {
 }
 ON_REQUEST: dict[str, Package] = {
     "bwrap": System("bubblewrap"),
-    "dockerd": System("docker.io"),
     "fusermount3": System("fuse3"),
     "rattler": PyPI("py-rattler==0.30.0", program="python"),
     "runc": System("runc"),

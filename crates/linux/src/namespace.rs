@@ -39,6 +39,17 @@ impl IdMaps {
         Self { uids: line.clone(), gids: line, single: false }
     }
 
+    /// Ids from `base` on, which have the same numbers outside.
+    pub fn same(base: u32, count: u32) -> Self {
+        let line = format!("{base} {base} {count}");
+        Self { uids: line.clone(), gids: line, single: false }
+    }
+
+    /// Gives them to the user namespace of the process that has this folder in `/proc`.
+    pub fn write_for(&self, process: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(self.write(process)?)
+    }
+
     fn write(&self, process: BorrowedFd<'_>) -> Result<(), Errno> {
         let write = |name: &CStr, text: &str| {
             let file = openat(process, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
@@ -181,6 +192,11 @@ pub fn enter_as_root(namespace: impl AsFd) -> io::Result<()> {
 pub fn nest_user(maps: &IdMaps) -> io::Result<()> {
     unshare(UnshareFlags::NEWUSER)?;
     Ok(maps.write_own()?)
+}
+
+/// Moves into a new user namespace that has no ids until another process maps them.
+pub fn unshare_user() -> io::Result<()> {
+    unshare(UnshareFlags::NEWUSER)
 }
 
 /// Moves into a private copy of the present mount namespace.

@@ -2,6 +2,7 @@
 //!
 //! Internal to sandmount: use the `sandmount` crate instead.
 
+mod docker;
 pub mod egress;
 mod features;
 pub mod images;
@@ -11,4 +12,5 @@ pub mod stored;
 pub mod tree;
 
 pub use features::Feature;
+pub use native::container;
 pub use provider::*;

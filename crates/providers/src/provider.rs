@@ -14,12 +14,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Feature;
-use crate::images::Image;
+use crate::docker::Docker;
+use crate::images::{Hold, Image, Images, OnProgress};
 use crate::native::Native;
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
-pub const PROVIDERS: &[&dyn Provider] = &[&Native];
+pub const PROVIDERS: &[&dyn Provider] = &[&Native, &Docker];
 
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
     let named: Vec<_> = PROVIDERS.iter().map(|provider| (provider.name(), *provider)).collect();
@@ -36,6 +37,27 @@ pub trait Provider: Send + Sync {
     /// The names that it takes in a sandbox's `provider_options`.
     fn options(&self) -> &'static [&'static str] {
         &[]
+    }
+
+    /// The environment variables that its supervisors need.
+    fn variables(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// What it needs of this machine, for `doctor`. `required` marks what it cannot start without. Unless
+    /// `is_asked` about it by name, it connects to nothing, and it never contacts a cloud.
+    async fn checks(&self, _is_asked: bool) -> Vec<Check> {
+        Vec::new()
+    }
+
+    /// Finds an image that is neither `host` nor a folder. Keep the hold until the sandbox's record is saved.
+    async fn image(
+        &self,
+        name: &str,
+        stored: &Images,
+        on_progress: OnProgress<'_>,
+    ) -> Result<(Image, Option<Hold>)> {
+        stored.resolve(name, on_progress).await.map(|(image, hold)| (image, Some(hold)))
     }
 
     /// Starts a machine with no mounts, on the files that `boot.dir` has from before, if any.

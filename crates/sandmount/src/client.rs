@@ -83,7 +83,7 @@ impl Client {
     /// The hold keeps the image's layers from being removed before the record is saved.
     pub(crate) async fn prepare(&self, spec: SandboxSpec) -> Result<(Record, Option<Hold>)> {
         prepare::check(&spec)?;
-        let (image, hold) = self.images().resolve(spec.image.as_deref()).await?;
+        let (image, hold) = self.images().resolve(spec.provider.as_deref(), spec.image.as_deref()).await?;
         let mut record = prepare::record(&self.home, spec, image)?;
         prepare::repository(&self.home, &mut record, None).await?;
         Ok((record, hold))

@@ -2,22 +2,48 @@
 
 use std::time::Instant;
 
-use sandmount_providers::{Check, native};
+use futures_util::future::join_all;
+use sandmount_providers::{Check, DEFAULT_PROVIDER, Feature, PROVIDERS};
 use sandmount_spec::{Command, Error, ErrorKind, Result, SandboxSpec};
 
 use crate::Client;
 
 impl Client {
     /// What this machine can do, and the fix for each thing that it cannot. It starts one short-lived sandbox.
+    ///
+    /// Only the default provider's needs are `required`. The others are looked at, and not tried.
     pub async fn doctor(&self) -> Vec<Check> {
-        let mut checks = native::checks();
-        checks.push(Check::new("native sandboxes", true, self.try_a_sandbox().await));
+        let mut checks = Vec::new();
+        let found = join_all(PROVIDERS.iter().map(|provider| provider.checks(false))).await;
+        for (provider, mut found) in PROVIDERS.iter().zip(found) {
+            match provider.name() {
+                DEFAULT_PROVIDER => found.push(self.try_out(DEFAULT_PROVIDER).await),
+                _ => found.iter_mut().for_each(|check| check.required = false),
+            }
+            checks.extend(found);
+        }
         checks
     }
 
-    async fn try_a_sandbox(&self) -> Result<String> {
+    /// What one provider needs. If it has all that and runs on this machine, it starts one short-lived sandbox.
+    pub async fn doctor_for(&self, provider: &str) -> Result<Vec<Check>> {
+        let provider = sandmount_providers::provider(Some(provider))?;
+        let mut checks = provider.checks(true).await;
+        if provider.has(Feature::HostFolders) && checks.iter().all(|check| check.ok || !check.required) {
+            checks.push(self.try_out(provider.name()).await);
+        }
+        Ok(checks)
+    }
+
+    async fn try_out(&self, provider: &str) -> Check {
+        Check::new(&format!("{provider} sandboxes"), true, self.try_a_sandbox(provider).await)
+    }
+
+    async fn try_a_sandbox(&self, provider: &str) -> Result<String> {
         let began = Instant::now();
-        let sandbox = self.create_owned(SandboxSpec::new()).await?;
+        let mut spec = SandboxSpec::new();
+        spec.provider = Some(provider.to_owned());
+        let sandbox = self.create_owned(spec).await?;
         let output = sandbox.exec().run(Command::new(["true"])).await;
         sandbox.close().await?;
         let output = output?;

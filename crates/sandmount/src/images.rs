@@ -82,12 +82,16 @@ impl Images<'_> {
 
     /// Pulls what a sandbox with this image would.
     #[doc(hidden)]
-    pub async fn fetch_if_missing(&self, name: Option<&str>) -> Result<()> {
-        self.resolve(name).await.map(drop)
+    pub async fn fetch_if_missing(&self, provider: Option<&str>, name: Option<&str>) -> Result<()> {
+        self.resolve(provider, name).await.map(drop)
     }
 
     /// The image for a new sandbox. Keep the hold until the sandbox's record is saved.
-    pub(crate) async fn resolve(&self, name: Option<&str>) -> Result<(Image, Option<Hold>)> {
+    pub(crate) async fn resolve(
+        &self,
+        provider: Option<&str>,
+        name: Option<&str>,
+    ) -> Result<(Image, Option<Hold>)> {
         match name.filter(|name| *name != images::HOST) {
             None => Ok((Image::host(), None)),
             Some(folder) if is_folder_image(folder) => {
@@ -97,8 +101,7 @@ impl Images<'_> {
             }
             Some(name) => {
                 let (stored, report) = (self.stored(), |progress| self.report(name, progress));
-                let (image, hold) = stored.resolve(name, &report).await?;
-                Ok((image, Some(hold)))
+                sandmount_providers::provider(provider)?.image(name, &stored, &report).await
             }
         }
     }

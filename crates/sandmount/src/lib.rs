@@ -92,6 +92,8 @@ pub mod internal {
 
     /// The program that the executable is to be, if its first argument names one.
     pub fn program(argument: &str) -> Option<fn() -> crate::Result<()>> {
+        let named = sandmount_providers::container::Kit::past_the_loader(argument);
+        let argument = named.as_deref().unwrap_or(argument);
         match argument {
             crate::supervisor::daemon::ARGUMENT => Some(crate::supervisor::daemon::main),
             _ => sandmount_providers::native::program(argument),

@@ -32,6 +32,10 @@ pub(crate) async fn survivor(client: &Client, lease: &Arc<Lease>, sweep: bool) -
             || record.may_have_commits()
             || record.spec.mounts.iter().any(|mount| stores.has_work(mount))
         {
+            if sweep && lease.was_abandoned() {
+                // What stays, such as a frozen container, goes at its next start.
+                let _ = record.provider().and_then(|provider| provider.release(lease.folder.path()));
+            }
             return Ok(Some(record.clone()));
         }
         // Nobody is asking. One that cannot go stays, and is listed as before.

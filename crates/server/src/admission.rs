@@ -32,7 +32,8 @@ impl Server {
         let Some(profile) = &wanted.profile else { return Ok(spec) };
         let base = self.operator.profile(self.config.as_deref(), profile, wanted.key.as_deref())?;
         if spec.image.is_none() {
-            self.operator.images().fetch_if_missing(base.image.as_deref()).await?;
+            let provider = spec.provider.as_deref().or(base.provider.as_deref());
+            self.operator.images().fetch_if_missing(provider, base.image.as_deref()).await?;
         }
         Ok(base.overlaid(spec))
     }

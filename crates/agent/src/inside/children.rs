@@ -12,6 +12,8 @@ use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use super::OomScore;
+
 #[derive(Default)]
 pub(super) struct Children(Mutex<State>);
 
@@ -24,6 +26,7 @@ struct State {
     unclaimed: HashMap<Pid, Exit>,
     /// While paused, the processes that the workload had stopped itself.
     stopped_before_pause: Option<HashSet<Pid>>,
+    oom_score: Option<OomScore>,
 }
 
 /// A command's first process, and the tag that all its descendants carry.
@@ -42,6 +45,10 @@ impl Children {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn set_oom_score(&self, score: Option<OomScore>) {
+        self.state().oom_score = score;
+    }
+
     pub(super) fn are_yet_to_come(&self) -> bool {
         self.state().last_tag == 0
     }
@@ -54,6 +61,7 @@ impl Children {
         let tag = {
             let mut state = self.state();
             state.spawning += 1;
+            state.oom_score.iter().for_each(|score| score.set_expendable(true));
             state.last_tag = state.last_tag.wrapping_add(1);
             state.last_tag
         };
@@ -70,6 +78,7 @@ impl Children {
         state.spawning -= 1;
         if state.spawning == 0 {
             state.unclaimed.clear();
+            state.oom_score.iter().for_each(|score| score.set_expendable(false));
         }
         adopted
     }

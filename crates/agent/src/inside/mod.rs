@@ -5,6 +5,7 @@ mod exec;
 mod files;
 mod launch;
 mod mount_point;
+mod oom_score;
 mod pipe;
 mod ports;
 mod search;
@@ -21,6 +22,7 @@ use sandmount_linux::seccomp::Password;
 use sandmount_spec::{Context, Result};
 
 use self::children::Children;
+pub use self::oom_score::OomScore;
 use crate::protocol::{Settings, User};
 use crate::{Call, Channel, Link};
 
@@ -69,6 +71,12 @@ impl Agent {
     /// Makes every command join these cgroups, which the agent itself stays out of.
     pub fn with_cgroups(self, cgroups: Vec<OwnedFd>) -> Self {
         Self { cgroups, ..self }
+    }
+
+    /// Makes the kernel kill commands rather than the agent, when they share a memory limit.
+    pub fn with_oom_score(self, score: Option<OomScore>) -> Self {
+        self.children.set_oom_score(score);
+        self
     }
 
     /// Serves until the host closes the link.

@@ -1,16 +1,32 @@
 //! `doctor`. It fails only if no sandbox can start.
 
+use clap::Args;
 use sandmount::{Check, Client, Result};
 
 use crate::report::{self, Format};
 
-pub(super) async fn execute(client: Result<Client>, format: Format) -> Result<u8> {
-    let checks = match client {
-        Ok(client) => client.doctor().await,
-        Err(error) => vec![Check::new("state folder", true, Err(error))],
-    };
-    format.print(&checks, |checks| checks.iter().try_for_each(print))?;
-    Ok(checks.iter().any(|check| check.required && !check.ok).into())
+#[derive(Args)]
+pub(super) struct Doctor {
+    /// Check and try only this provider, and fail if it cannot start a sandbox
+    #[arg(long, value_name = "P")]
+    provider: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Doctor {
+    pub(super) async fn execute(self, client: Result<Client>) -> Result<u8> {
+        let checks = match (client, &self.provider) {
+            (Ok(client), Some(provider)) => client.doctor_for(provider).await?,
+            (Ok(client), None) => client.doctor().await,
+            (Err(error), _) => vec![Check::new("state folder", true, Err(error))],
+        };
+        self.format.print(&checks, |checks| match &checks[..] {
+            [] => report::line("this provider needs nothing of this machine"),
+            checks => checks.iter().try_for_each(print),
+        })?;
+        Ok(checks.iter().any(|check| check.required && !check.ok).into())
+    }
 }
 
 fn print(check: &Check) -> Result<()> {

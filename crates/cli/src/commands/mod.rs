@@ -93,7 +93,7 @@ enum Command {
     /// Serve the REST API, MCP, and other products' protocols
     Serve(serve::Serve),
     /// Show what this machine can do, and how to fix what it cannot
-    Doctor(Format),
+    Doctor(doctor::Doctor),
     /// Remove expired sandboxes, unused layers, and what killed processes left behind
     Prune(Format),
     /// Print the completion script for a shell
@@ -117,7 +117,7 @@ impl Cli {
             Command::Shell(args) => return args.execute(&client()?).await,
             Command::Rm(args) => return args.execute(&client()?).await,
             Command::Cp(args) => return args.execute(&client()?).await,
-            Command::Doctor(format) => return doctor::execute(client(), format).await,
+            Command::Doctor(args) => return args.execute(client()).await,
             Command::Volumes(args) => return args.execute(&client()?).await,
             Command::Images(args) => return args.execute(&client()?).await,
             Command::Create(args) => args.execute(&client()?, config).await,

@@ -97,6 +97,12 @@ impl Cgroup {
         self.extend(id, vec![Controller::Freezer])
     }
 
+    /// Another's cgroup, only to read its figures from. `None` if `dir` does not account for memory.
+    pub fn for_reading_memory(dir: PathBuf, v2: bool) -> Option<Self> {
+        let accounts = dir.join(if v2 { "memory.current" } else { "memory.usage_in_bytes" }).exists();
+        accounts.then(|| Self { groups: vec![Group { dir, v2, controllers: vec![Controller::Memory] }] })
+    }
+
     pub fn has_freezer(&self) -> bool {
         self.freezer().is_some()
     }

@@ -223,13 +223,8 @@ impl Hold {
         }
     }
 
-    /// Gives `name` to stored layers, in place of any image that had it.
-    pub(super) fn name(
-        &self,
-        name: String,
-        digest: Option<Digest>,
-        mut contents: Contents,
-    ) -> Result<Record> {
+    /// Keeps only the layers that show anything, and counts their bytes.
+    pub(super) fn shown(&self, mut contents: Contents) -> Result<(Contents, u64)> {
         let (mut layers, mut bytes) = (Vec::new(), 0);
         for layer in contents.layers.into_iter().rev() {
             // An overlay refuses the same folder twice, and the upper one shows all that the lower would.
@@ -248,6 +243,12 @@ impl Hold {
             return Err(Error::invalid("the image has no files"));
         }
         contents.layers = layers;
+        Ok((contents, bytes))
+    }
+
+    /// Gives `name` to stored layers, in place of any image that had it.
+    pub(super) fn name(&self, name: String, digest: Option<Digest>, contents: Contents) -> Result<Record> {
+        let (contents, bytes) = self.shown(contents)?;
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let record = Record { name, digest, added, bytes, contents };
         // A record in a newer format is not ours to replace. A damaged one is.

@@ -1,5 +1,6 @@
 //! Images: the files that a sandbox starts with. Any number of processes may share one store of them.
 
+mod borrow;
 mod confined;
 mod digest;
 mod disk;
@@ -22,8 +23,10 @@ use sandmount_spec::{Context, Error, ErrorKind, Reach, Result, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use borrow::ImageName;
 pub use disk::Hold;
 use disk::{Contents, Disk, MAX_LAYERS, Record};
+pub(crate) use oci::architecture;
 use reference::{Reference, Version};
 
 pub const HOST: &str = "host";
@@ -125,9 +128,13 @@ impl Images {
             Some(record) => record,
             None => self.fetch(&reference, on_progress).await?,
         };
+        Ok((self.image(name, contents), hold))
+    }
+
+    fn image(&self, name: String, contents: Contents) -> Image {
         let Contents { host, layers, env, user, workdir } = contents;
         let layers = layers.iter().rev().map(|layer| self.disk.layer_root(layer)).collect();
-        Ok((Image { name, host, layers, env, user, workdir }, hold))
+        Image { name, host, layers, env, user, workdir }
     }
 
     async fn hold(&self) -> Result<Hold> {

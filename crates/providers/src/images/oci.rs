@@ -71,7 +71,7 @@ pub(super) fn too_nested() -> Error {
 }
 
 /// This machine's architecture, as images name it.
-pub(super) fn architecture() -> &'static str {
+pub(crate) fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

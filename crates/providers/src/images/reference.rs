@@ -88,6 +88,11 @@ impl fmt::Display for Reference {
     }
 }
 
+/// The name under which `docker login` keeps a registry's login.
+pub(super) fn login_server(registry: &str) -> String {
+    if registry == DOCKER_HUB { "https://index.docker.io/v1/" } else { registry }.into()
+}
+
 /// Whether `HOST[:PORT]` is on this machine's loopback, where plain HTTP is safe.
 pub(super) fn is_loopback(authority: &str) -> bool {
     host_of(authority).is_some_and(|host| match host {

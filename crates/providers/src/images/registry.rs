@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 use super::blocking;
 use super::oci::MANIFEST_TYPES;
-use super::reference::{DOCKER_HUB, Reference, is_loopback};
+use super::reference::{DOCKER_HUB, Reference, is_loopback, login_server};
 use super::transport::{Transport, document};
 
 type Login = Result<DockerCredential, CredentialRetrievalError>;
@@ -75,8 +75,7 @@ impl Registry {
     }
 
     async fn sign_in(&self, challenge: Option<HeaderValue>) -> Result<Option<HeaderValue>> {
-        let server =
-            if self.name == DOCKER_HUB { "https://index.docker.io/v1/".into() } else { self.name.clone() };
+        let server = login_server(&self.name);
         let look_up = || blocking(move || Ok(docker_credential::get_credential(&server)));
         let login = self.login.get_or_try_init(look_up).await?;
         let basic = match login {

@@ -4,12 +4,15 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
 
 use sandmount_linux::descriptors;
 use sandmount_spec::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::unix::pipe::Receiver;
+
+use crate::Executable;
 
 /// A library may find an executable of another version, and these messages have no promise of stability.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,6 +23,40 @@ pub(super) fn readiness(descriptor: impl AsFd) -> io::Result<Receiver> {
 }
 
 pub(super) struct Control(UnixStream);
+
+/// The executable as one of the short-lived privileged programs. Dropping it kills it.
+pub(super) struct Helper {
+    pub(super) control: Control,
+    child: Child,
+}
+
+impl Helper {
+    pub(super) fn spawn(executable: &Executable, program: &str) -> io::Result<Self> {
+        let (control, theirs) = Control::pair()?;
+        let mut command = Command::new(executable.pinned());
+        command.arg(program).env_clear().stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self { control, child: command.spawn()? })
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        // It holds the sandbox's mounts for as long as it lives. Neither call fails on a child of ours.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+impl From<UnixStream> for Control {
+    fn from(socket: UnixStream) -> Self {
+        Self(socket)
+    }
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Control {
     /// Our end, and the one to give the program as its standard input.

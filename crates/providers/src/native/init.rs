@@ -8,7 +8,6 @@ use std::sync::mpsc;
 use std::{io, panic, thread};
 
 use rustix::fs::{Mode, OFlags, openat};
-use rustix::mount::{MountPropagationFlags, mount_change};
 use sandmount_agent::inside::{Agent, Identities, users};
 use sandmount_agent::protocol::{Settings, User};
 use sandmount_linux::mount::{Attributes, Tree};
@@ -60,6 +59,16 @@ pub(super) enum Who {
     Known(User),
 }
 
+impl Who {
+    /// Call it in the sandbox's root.
+    pub(super) fn resolve(self) -> Result<User> {
+        match self {
+            Self::Named(name) => users::resolve(&name),
+            Self::Known(user) => Ok(user),
+        }
+    }
+}
+
 pub(super) fn main() -> Result<()> {
     let control = Control::from_stdin()?;
     let prepared = prepare(&control);
@@ -74,10 +83,7 @@ pub(super) fn main() -> Result<()> {
 fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
     let (id_range, _) = control.receive()?;
     descriptors::raise_limit();
-    // Mounts made here must not reach the host, and `pivot_root` refuses shared ones.
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .map_err(io::Error::from)
-        .context("cannot make the mounts private")?;
+    root::make_private().context("cannot make the mounts private")?;
     rustix::process::umask(Mode::empty());
 
     // The two halves are most of a start, and the first can begin before the plan has arrived.
@@ -95,10 +101,7 @@ fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
     kernel_files.attach(root.as_fd())?;
     root::enter(root).context("cannot enter the root")?;
 
-    let user = match plan.user {
-        Who::Named(name) => users::resolve(&name)?,
-        Who::Known(user) => user,
-    };
+    let user = plan.user.resolve()?;
     let identities = confine(workload, &user).context("cannot drop privileges")?;
     Ok((Agent::new(plan.settings, user.clone(), identities)?.with_cgroups(cgroups), user, way_out))
 }
@@ -117,19 +120,28 @@ fn kernel_half(
 
 fn set_up_network(id_range: Option<IdRange>, proc: &Tree) -> io::Result<[OwnedFd; 2]> {
     let namespaces = namespace::create_network_and_ipc(proc.as_fd())?;
+    tune_network(id_range, proc).map(|()| namespaces)
+}
+
+/// Changes the settings of this thread's network namespace.
+pub(super) fn tune_network(id_range: Option<IdRange>, proc: impl AsFd) -> io::Result<()> {
     // The workload has no capability over this namespace, yet servers want port 80 and people want ping.
     let groups =
         id_range.map_or("0 0".to_owned(), |ids| format!("{} {}", ids.base, ids.base + ids.count - 1));
     for (setting, value) in [("ip_unprivileged_port_start", "0"), ("ping_group_range", &groups)] {
-        let file =
-            openat(proc, format!("sys/net/ipv4/{setting}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        let file = openat(
+            &proc,
+            format!("sys/net/ipv4/{setting}"),
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
         rustix::io::write(file, value.as_bytes())?;
     }
-    Ok(namespaces)
+    Ok(())
 }
 
 /// Moves into the workload's user namespace, and gives up everything else.
-fn confine(workload: Option<OwnedFd>, user: &User) -> io::Result<Identities> {
+pub(super) fn confine(workload: Option<OwnedFd>, user: &User) -> io::Result<Identities> {
     namespace::wait_until_alone();
     match &workload {
         Some(workload) => namespace::enter_as_root(workload)?,

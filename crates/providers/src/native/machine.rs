@@ -88,7 +88,7 @@ impl NativeMachine {
     }
 }
 
-fn plan(boot: &Boot<'_>, id_range: Option<IdRange>, gateway: &Gateway) -> Plan {
+pub(super) fn plan(boot: &Boot<'_>, id_range: Option<IdRange>, gateway: &Gateway) -> Plan {
     let image = boot.image;
     let wanted = boot.spec.user.as_deref().or(image.user.as_deref()).filter(|user| !user.is_empty());
     let host_account = image.host.then(|| boot.user.cloned().unwrap_or_else(|| host_image::account(wanted)));
@@ -136,10 +136,12 @@ impl Machine for NativeMachine {
     }
 
     fn placer(&self) -> Result<Box<dyn Placer>> {
-        let (pid, rootless) = (self.init.pid().as_raw_pid(), self.id_range.is_none());
+        // We have not reaped it, so the number is still its own.
+        let (init, rootless) = (File::open(format!("/proc/{}", self.init.pid()))?, self.id_range.is_none());
         Ok(Box::new(PlacerProcess::spawn(
             &self.executable,
-            &Target { pid, rootless, private: self.private.clone() },
+            &Target { rootless, private: self.private.clone() },
+            init.as_fd(),
         )?))
     }
 

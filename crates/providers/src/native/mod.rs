@@ -6,6 +6,7 @@
 //! Two short-lived privileged programs do the set-up: [`init`], which then becomes the agent, and the
 //! [`placer`], which changes mounts from outside.
 
+pub mod container;
 mod control;
 mod host_image;
 mod host_tree;
@@ -27,8 +28,8 @@ use sandmount_spec::Result;
 
 pub use self::host_image::is_in_host_image;
 pub use self::pid1::WarmUp;
-pub use self::requirements::checks;
-use crate::{Boot, Feature, Machine, Provider};
+pub(crate) use self::resources::unique_name;
+use crate::{Boot, Check, Feature, Machine, Provider};
 
 /// The first argument with which the executable becomes one of this provider's programs.
 const INIT: &str = "__init";
@@ -39,7 +40,7 @@ pub fn program(argument: &str) -> Option<fn() -> Result<()>> {
     match argument {
         INIT => Some(init::main),
         PLACER => Some(placer::main),
-        _ => None,
+        _ => container::program(argument),
     }
 }
 
@@ -69,6 +70,10 @@ impl Provider for Native {
             Fork,
             Commit,
         ]
+    }
+
+    async fn checks(&self, _is_asked: bool) -> Vec<Check> {
+        requirements::checks()
     }
 
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>> {

@@ -5,9 +5,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 
 use async_trait::async_trait;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, openat, openat2};
@@ -19,14 +18,12 @@ use sandmount_spec::os_text::OsText;
 use sandmount_spec::{Context, Error, ErrorKind, Result, SandboxPath};
 use serde::{Deserialize, Serialize};
 
-use super::control::Control;
+use super::control::{Control, Helper};
 use super::{PLACER, host_tree, requirements};
 use crate::{Attachment, Executable, MountId, Placer};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Target {
-    /// Of the sandbox's pid 1. The supervisor has not reaped it, so the number is still its own.
-    pub(super) pid: i32,
     pub(super) rootless: bool,
     pub(super) private: Vec<OsText>,
 }
@@ -38,47 +35,35 @@ enum Request {
 }
 
 /// The supervisor's handle on the process.
-pub(super) struct PlacerProcess {
-    control: Control,
-    child: Child,
-}
+pub(super) struct PlacerProcess(Helper);
 
 impl PlacerProcess {
-    pub(super) fn spawn(executable: &Executable, target: &Target) -> Result<Self> {
-        let (control, theirs) = Control::pair()?;
-        let mut command = Command::new(executable.pinned());
-        command.arg(PLACER).env_clear().stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
-        let placer =
-            Self { control, child: command.spawn().context("cannot start the program that places mounts")? };
-        placer.control.send(target, None)?;
-        Ok(placer)
+    /// `init` is the folder in `/proc` of the sandbox's pid 1.
+    pub(super) fn spawn(executable: &Executable, target: &Target, init: BorrowedFd<'_>) -> Result<Self> {
+        let helper =
+            Helper::spawn(executable, PLACER).context("cannot start the program that places mounts")?;
+        helper.control.send(target, Some(init))?;
+        Ok(Self(helper))
     }
 }
 
 #[async_trait]
 impl Placer for PlacerProcess {
     async fn attach(&mut self, path: &SandboxPath, what: Attachment) -> Result<(MountId, Option<OwnedFd>)> {
-        self.control.send(&Request::Attach(path.clone(), what), None)?;
-        self.control.reply().await
+        self.0.control.send(&Request::Attach(path.clone(), what), None)?;
+        self.0.control.reply().await
     }
 
     async fn detach(&mut self, id: MountId) -> Result<()> {
-        self.control.send(&Request::Detach(id), None)?;
-        self.control.reply::<MountId>().await.map(drop)
-    }
-}
-
-impl Drop for PlacerProcess {
-    fn drop(&mut self) {
-        // It holds the sandbox's mounts for as long as it lives. Neither call fails on a child of ours.
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        self.0.control.send(&Request::Detach(id), None)?;
+        self.0.control.reply::<MountId>().await.map(drop)
     }
 }
 
 pub(super) fn main() -> Result<()> {
     let control = Control::from_stdin()?;
-    let (target, _) = control.receive()?;
-    let namespaces = Namespaces::open(target).context("cannot enter the sandbox's namespaces");
+    let (target, init) = control.receive()?;
+    let namespaces = Namespaces::open(target, init).context("cannot enter the sandbox's namespaces");
     while let Ok((request, _)) = control.receive() {
         let outcome = namespaces.as_ref().map_err(Error::clone).and_then(|namespaces| match request {
             Request::Attach(path, what) => namespaces.attach(path.as_path(), what),
@@ -101,8 +86,11 @@ struct Namespaces {
 }
 
 impl Namespaces {
-    fn open(target: Target) -> io::Result<Self> {
-        let of_sandbox = |kind: &str| File::open(format!("/proc/{}/ns/{kind}", target.pid));
+    fn open(target: Target, init: Option<OwnedFd>) -> io::Result<Self> {
+        let init = init.ok_or(Errno::MFILE)?;
+        let of_sandbox = |kind: &str| {
+            io::Result::Ok(File::from(openat(&init, format!("ns/{kind}"), OFlags::CLOEXEC, Mode::empty())?))
+        };
         let sandbox = of_sandbox("mnt")?;
         let workload = if target.rootless {
             // Only in the outer user namespace, and in a copy of the host's mounts, may we bind them.

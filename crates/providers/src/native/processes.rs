@@ -1,24 +1,35 @@
-//! A sandbox's processes as `/proc` shows them, for when no cgroup holds them. These functions block.
+//! A sandbox's processes as `/proc` shows them, for when no cgroup holds them.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::process::Pid;
 use sandmount_spec::Usage;
 
 /// The unit of times in `/proc`, whatever the kernel's own clock.
 const TICKS_PER_SECOND: f64 = 100.0;
+/// After this, the rest of a sandbox's description goes without the figures from `/proc`.
+const COUNTING_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Every process of the sandbox but its pid 1, by the host's numbers.
+/// Every process of the sandbox but its pid 1, by the host's numbers. It blocks.
 pub(super) fn workload(init: Pid) -> Vec<Pid> {
     let namespace = |pid: Pid| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     let Some(sandbox) = namespace(init) else { return Vec::new() };
     pids("/proc".as_ref()).filter(|pid| *pid != init && namespace(*pid).as_ref() == Some(&sandbox)).collect()
 }
 
-pub(super) fn usage(init: Pid) -> Option<Usage> {
+/// `init` is the folder in `/proc` of the sandbox's pid 1.
+pub(super) async fn usage(init: PathBuf) -> Usage {
+    // Reading about a process can wait for a mount that this very thread serves.
+    let counting = tokio::task::spawn_blocking(move || count(&init));
+    let counted = tokio::time::timeout(COUNTING_TIMEOUT, counting).await;
+    counted.ok().and_then(|joined| joined.ok()?).unwrap_or_default()
+}
+
+fn count(init: &Path) -> Option<Usage> {
     // The sandbox's own `/proc` lists nobody else. The workload cannot move or cover a mount at its root.
-    let proc = Path::new("/proc").join(init.to_string()).join("root/proc");
+    let proc = init.join("root/proc");
     let read = |pid: Pid, file| {
         Some(String::from_utf8_lossy(&fs::read(proc.join(format!("{pid}/{file}"))).ok()?).into_owned())
     };

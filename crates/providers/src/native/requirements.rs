@@ -11,7 +11,7 @@ use crate::{Check, IdRange};
 
 /// The ids that sandboxes have on the host when root starts them. They lie above the ranges that
 /// distributions and systemd give to users and containers, and below 2^31, which some programs mishandle.
-const HOST_IDS: IdRange = IdRange { base: 0x7000_0000, count: 0x0ffe_0000 };
+pub(super) const HOST_IDS: IdRange = IdRange { base: 0x7000_0000, count: 0x0ffe_0000 };
 
 /// The range to use, or `None` if the sandbox must have the caller's single identity.
 pub(super) fn id_range() -> Result<Option<IdRange>> {
@@ -40,21 +40,23 @@ pub(super) fn explain(error: Error) -> Error {
     }
 }
 
-pub fn checks() -> Vec<Check> {
+pub(super) fn checks() -> Vec<Check> {
+    checks_without_cgroups().into_iter().chain(resources::checks()).collect()
+}
+
+pub(super) fn checks_without_cgroups() -> Vec<Check> {
     let fuse = fs::File::options().read(true).write(true).open("/dev/fuse").map_err(no_fuse);
     let identity = id_range().map(|range| match range {
         Some(ids) => format!("a sandbox has every user, as the host's ids from {}", ids.base),
         None => "a sandbox has one user, which is you; root gives it more".to_owned(),
     });
-    let mut checks = vec![
+    vec![
         Check::new("kernel", true, kernel()),
         Check::new("user namespaces", true, user_namespaces()),
         Check::new("users", true, identity),
         Check::new("store mounts", false, fuse.map(|_| "/dev/fuse can be opened".to_owned())),
         network::check(),
-    ];
-    checks.extend(resources::checks());
-    checks
+    ]
 }
 
 fn kernel() -> Result<String> {

@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use rustix::process::Pid;
 use sandmount_linux::cgroup::{Cgroup, Controller};
@@ -19,8 +18,6 @@ use crate::stored::{self, Stored};
 use crate::{Boot, Check};
 
 const RECORD: &str = "cgroup.json";
-/// After this, the rest of a sandbox's description goes without the figures from `/proc`.
-const COUNTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -50,16 +47,9 @@ impl Resources {
         if self.limits == Limits::default() {
             return Ok(Vec::new());
         }
-        let cgroup = Cgroup::plan(&self.new_id()?, &self.limits)?;
+        let cgroup = Cgroup::plan(&unique_name(&self.name)?, &self.limits)?;
         self.adopt(&cgroup)?;
         cgroup.create(&self.limits)
-    }
-
-    /// Other users, and other homes, may have a sandbox of the same name.
-    fn new_id(&self) -> io::Result<String> {
-        let mut random = [0; 6];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        Ok(random.iter().fold(format!("{}-", self.name), |id, byte| format!("{id}{byte:02x}")))
     }
 
     fn adopt(&self, cgroup: &Cgroup) -> Result<()> {
@@ -83,7 +73,7 @@ impl Resources {
             return cgroup.thaw().map(|()| cgroup.has_freezer());
         }
         if !cgroup.has_freezer()
-            && (cgroup.plan_freezer(&self.new_id()?).is_err() || self.adopt(&cgroup).is_err())
+            && (cgroup.plan_freezer(&unique_name(&self.name)?).is_err() || self.adopt(&cgroup).is_err())
         {
             return Ok(false);
         }
@@ -100,10 +90,7 @@ impl Resources {
     pub(super) async fn usage(&self) -> Usage {
         let (mut usage, init) = (self.cgroup().usage(), self.init);
         if usage.memory_bytes.is_none() || usage.cpu_seconds.is_none() || usage.pids.is_none() {
-            // Reading about a process can wait for a mount that this very thread serves.
-            let counting = tokio::task::spawn_blocking(move || processes::usage(init));
-            let counted = tokio::time::timeout(COUNTING_TIMEOUT, counting).await;
-            let counted = counted.ok().and_then(|joined| joined.ok()?).unwrap_or_default();
+            let counted = processes::usage(format!("/proc/{init}").into()).await;
             usage.memory_bytes = usage.memory_bytes.or(counted.memory_bytes);
             usage.cpu_seconds = usage.cpu_seconds.or(counted.cpu_seconds);
             usage.pids = usage.pids.or(counted.pids);
@@ -114,6 +101,13 @@ impl Resources {
     pub(super) fn oom_kills(&self) -> u64 {
         self.limits.memory.map_or(0, |_| self.cgroup().oom_kills())
     }
+}
+
+/// Other users, and other homes, may have a sandbox of the same name.
+pub(crate) fn unique_name(sandbox: &Name) -> io::Result<String> {
+    let mut random = [0; 6];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    Ok(random.iter().fold(format!("{sandbox}-"), |id, byte| format!("{id}{byte:02x}")))
 }
 
 /// Removes the cgroup that is on record in `dir`, if any, and whatever is still in it.

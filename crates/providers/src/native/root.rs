@@ -11,7 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 use sandmount_linux::mount::{Attributes, Tree};
 use sandmount_spec::{Context, Error, Result};
@@ -100,7 +100,12 @@ fn stage(plan: &Plan, state: Tree, layers: Vec<Tree>) -> io::Result<String> {
     Ok(names.join(":") + ":base")
 }
 
-pub(super) fn enter(root: OwnedFd) -> io::Result<()> {
+/// Mounts made in this namespace must not reach the host, and `pivot_root` refuses shared ones.
+pub(super) fn make_private() -> io::Result<()> {
+    Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+pub(super) fn enter(root: impl AsFd) -> io::Result<()> {
     fchdir(root)?;
     // This stacks the old root on the new one, where it can be unmounted with no folder to hold it.
     pivot_root(".", ".")?;

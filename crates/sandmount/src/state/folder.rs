@@ -11,7 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandmount_providers::{stored, tree};
+use sandmount_providers::{PROVIDERS, Provider, stored, tree};
 use sandmount_spec::{Context, Error, ErrorKind, Name, Result};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -183,8 +183,12 @@ impl Lease {
         if !self.folder.is(&self.lock) {
             return Ok(());
         }
-        let provider = record.map_or_else(|| sandmount_providers::provider(None), Record::provider);
-        let released = provider.and_then(|provider| provider.release(self.folder.path()));
+        let release = |provider: &dyn Provider| provider.release(self.folder.path());
+        // A first start that was cut short has no record to say whose it was.
+        let released = match record {
+            Some(record) => record.provider().and_then(release),
+            None => PROVIDERS.iter().try_for_each(|provider| release(*provider)),
+        };
         // Once the record is gone, so is the sandbox, wherever the rest is interrupted.
         let _ = fs::remove_file(self.folder.path.join(RECORD));
         released.and(tree::remove(&self.folder.path))

@@ -35,7 +35,8 @@ pub(crate) async fn spawn(executable: Executable, lease: Arc<Lease>, start: Star
     let _hang_up = HangUp(socket.try_clone()?);
     blocking(move || {
         let log = File::options().append(true).create(true).mode(0o600).open(lease.folder.log())?;
-        let inherited = INHERITED.iter().filter_map(|&name| Some((name, env::var_os(name)?)));
+        let names = INHERITED.iter().chain(start.record.provider()?.variables());
+        let inherited = names.filter_map(|&name| Some((name, env::var_os(name)?)));
         let mut parent = Command::new(&executable.path)
             .args([ARGUMENT, start.record.name.as_str()])
             .env_clear()

@@ -1,6 +1,6 @@
 //! What only one provider does. `scripts/providers/NAME` starts what that provider needs, and chooses it.
 
-#![allow(dead_code, reason = "no provider has tests here yet")]
+mod docker;
 
 use sandmount_testkit::skip;
 

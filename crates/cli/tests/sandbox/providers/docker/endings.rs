@@ -1,0 +1,136 @@
+//! However a container or its supervisor ends, the status is true, no write is lost, and no container is left.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::thread;
+
+use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
+
+use super::{Engine, host, run};
+use crate::common::Ran;
+use crate::conformance::create;
+
+#[test]
+fn a_container_lasts_only_while_its_sandbox_runs() {
+    let Some(host) = host() else { return };
+    let engine = Engine::shared();
+    run(&host, &[], "sleep 600 &").ok();
+    run(&host, &["-u", "no-such-user"], "true").fails(125, "no-such-user");
+    run(&host, &["--mount", "source=sandbox://missing/,path=/m"], "true").fails(125, "missing");
+    assert!(engine.containers(&host).is_empty() && host.sandbox_folders().is_empty());
+
+    let name = create(&host, &[]);
+    for end in ["hibernate", "rm"] {
+        host.exec(&name, "true").ok();
+        engine.only_container(&host);
+        host.sandmount(&[end, &name]).ok();
+        assert!(engine.containers(&host).is_empty());
+    }
+}
+
+#[test]
+fn a_container_that_is_ended_from_outside_loses_no_write() {
+    let (Some(host), Some(bucket)) = (host(), Bucket::minio()) else { return };
+    let (engine, proxy) = (Engine::shared(), Proxy::to(&bucket));
+    let name = create(&host, &["--mount", &bucket.through(&proxy).mount("", "path=/data,mode=rw")]);
+    for end in [&["kill"][..], &["stop"], &["rm", "--force"]] {
+        let word = end[0];
+        proxy.set_rule(|request| (request.method == "PUT").then_some(Fault::Drop));
+        host.exec(&name, &format!("echo {word} >> own; echo {word} > /data/{word}")).ok();
+        let mut command = host.command(&["exec", &name, "--", "sh", "-c", "echo; exec sleep 600"]);
+        let mut waiting = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        waiting.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+
+        engine.docker(&[end, &[&engine.only_container(&host)]].concat());
+        assert_eq!(Ran::from(waiting.wait_with_output().unwrap()).code, 125);
+        proxy.set_rule(|_| None);
+        let error = wait_for("it to be found dead", || {
+            let info = host.json(&["inspect", &name]);
+            (info["status"] == "failed").then(|| info["reason"].to_string())
+        });
+        assert!(error.contains("ended unexpectedly"), "{error}");
+        assert_eq!(host.exec(&name, &format!("cat /data/{word}")).ok().trim(), word);
+        assert_eq!(wait_for("the upload", || bucket.text(word)).trim(), word);
+    }
+    assert_eq!(host.exec(&name, "cat own").ok(), "kill\nstop\nrm\n");
+}
+
+#[test]
+fn a_container_goes_with_a_killed_run_or_supervisor() {
+    let Some(host) = host() else { return };
+    let engine = Engine::shared();
+    let mut command =
+        host.command(&["run", "--provider", "docker", "--", "sh", "-c", "echo; exec sleep 600"]);
+    let mut running = command.stdout(Stdio::piped()).spawn().unwrap();
+    running.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    engine.only_container(&host);
+    running.kill().and_then(|()| running.wait()).unwrap();
+    engine.wait_until_rid_of(&host);
+
+    let name = create(&host, &[]);
+    host.kill_supervisor(&name);
+    engine.wait_until_rid_of(&host);
+}
+
+#[test]
+fn a_frozen_container_whose_supervisor_was_killed_is_found_again() {
+    let Some(host) = host() else { return };
+    let (engine, name) = (Engine::shared(), create(&host, &[]));
+    for (next, left) in [(&["wake", &name][..], 1), (&["prune"], 0), (&["rm", &name], 0)] {
+        host.exec(&name, "echo >> kept").ok();
+        host.sandmount(&["pause", &name]).ok();
+        host.kill_supervisor(&name);
+        let frozen = engine.only_container(&host);
+        host.sandmount(next).ok();
+        let now = engine.containers(&host);
+        assert!(now.len() == left && !now.contains(&frozen), "{next:?} left {now:?}");
+    }
+}
+
+/// Passes requests on to the engine, but for the first that has `word`. That one's connection comes out here.
+fn hold_back(listener: UnixListener, word: &'static str) -> mpsc::Receiver<UnixStream> {
+    let (tell, held) = mpsc::channel();
+    thread::spawn(move || {
+        let mut tell = Some(tell);
+        for caller in listener.incoming().flatten() {
+            let (mut requests, mut line) = (BufReader::new(caller.try_clone().unwrap()), String::new());
+            requests.read_line(&mut line).unwrap();
+            if let Some(tell) = tell.take_if(|_| line.contains(word)) {
+                tell.send(caller).unwrap();
+                continue;
+            }
+            thread::spawn(move || {
+                let mut engine = UnixStream::connect(Engine::shared().socket()).unwrap();
+                engine.write_all(line.as_bytes()).unwrap();
+                let (mut replies, mut caller) = (engine.try_clone().unwrap(), caller);
+                thread::spawn(move || io::copy(&mut replies, &mut caller));
+                io::copy(&mut requests, &mut engine)
+            });
+        }
+    });
+    held
+}
+
+#[test]
+fn prune_removes_the_container_of_a_run_that_was_killed_while_it_started() {
+    // Before the container is made, and when it is made and not yet started.
+    for (word, made) in [("/containers/create", 0), ("/start", 1)] {
+        let Some(host) = host() else { return };
+        let (engine, socket) = (Engine::shared(), host.path("engine.sock"));
+        let held = hold_back(UnixListener::bind(&socket).unwrap(), word);
+        let mut command = host.command(&["run", "--provider", "docker", "--name", "cut", "--", "true"]);
+        let mut starting =
+            command.env("DOCKER_HOST", format!("unix://{}", socket.display())).spawn().unwrap();
+        let _unanswered = held.recv().unwrap();
+        starting.kill().and_then(|()| starting.wait()).unwrap();
+        assert_eq!(engine.containers(&host).len(), made);
+        let record = std::fs::read_to_string(host.state().join("sandboxes/cut/container.json")).unwrap();
+        let record: serde_json::Value = serde_json::from_str(&record).unwrap();
+
+        assert_eq!(host.sandmount(&["prune"]).ok(), "cut\n");
+        let filter = format!("name={}", record["name"].as_str().unwrap());
+        assert_eq!(engine.docker(&["ps", "--all", "--quiet", "--filter", &filter]), "");
+    }
+}
