@@ -36,7 +36,8 @@ impl Link {
         Self::new(stream, Mode::Client, MAX_CALLS, MAX_EGRESS)
     }
 
-    pub(crate) fn to_host(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> (Self, Incoming) {
+    /// The end that answers calls.
+    pub fn to_host(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> (Self, Incoming) {
         Self::new(stream, Mode::Server, MAX_EGRESS, MAX_CALLS)
     }
 
@@ -103,6 +104,11 @@ impl Link {
         let (request, stream) = oneshot::channel();
         self.opens.send(request).map_err(|_| gone())?;
         Ok(counted(stream.await.map_err(|_| gone())?, permit))
+    }
+
+    /// Whether any channel that the host's end opened is still open.
+    pub fn has_open_channels(&self) -> bool {
+        self.room.available_permits() < MAX_CALLS
     }
 
     /// Waits until the other end is gone.

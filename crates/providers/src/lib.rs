@@ -6,6 +6,7 @@ mod docker;
 pub mod egress;
 mod features;
 pub mod images;
+pub mod kubernetes;
 pub mod native;
 mod provider;
 pub mod stored;

@@ -16,11 +16,12 @@ use serde::{Deserialize, Serialize};
 use crate::Feature;
 use crate::docker::Docker;
 use crate::images::{Hold, Image, Images, OnProgress};
+use crate::kubernetes::Kubernetes;
 use crate::native::Native;
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
-pub const PROVIDERS: &[&dyn Provider] = &[&Native, &Docker];
+pub const PROVIDERS: &[&dyn Provider] = &[&Native, &Docker, &Kubernetes];
 
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
     let named: Vec<_> = PROVIDERS.iter().map(|provider| (provider.name(), *provider)).collect();

@@ -1,5 +1,6 @@
 //! Small JSON files that carry a version, are private to the user, and are replaced whole.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -31,18 +32,24 @@ pub fn load<T: Stored>(path: &Path) -> Result<Option<T>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
     };
+    decode(&bytes, &path.display()).map(Some)
+}
+
+/// `place` is where the bytes came from, for errors.
+pub fn decode<T: Stored>(bytes: &[u8], place: &dyn Display) -> Result<T> {
     // The parser's own message may quote the file, which may hold keys.
     let damaged = |error: serde_json::Error| {
-        Error::new(ErrorKind::Internal, format!("{} is damaged at byte {}", path.display(), error.column()))
+        Error::new(ErrorKind::Internal, format!("{place} is damaged at byte {}", error.column()))
     };
-    if serde_json::from_slice::<Version>(&bytes).map_err(damaged)?.version > T::VERSION {
-        return Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("a newer sandmount wrote {}", path.display()),
-        )
-        .with_hint("upgrade sandmount"));
+    if serde_json::from_slice::<Version>(bytes).map_err(damaged)?.version > T::VERSION {
+        return Err(Error::new(ErrorKind::Unsupported, format!("a newer sandmount wrote {place}"))
+            .with_hint("upgrade sandmount"));
     }
-    serde_json::from_slice(&bytes).map(Some).map_err(damaged)
+    serde_json::from_slice(bytes).map_err(damaged)
+}
+
+pub fn encode<T: Stored>(value: &T) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { version: T::VERSION, value })?)
 }
 
 /// With `durable`, the file survives a power loss once this returns.
@@ -50,7 +57,7 @@ pub fn save<T: Stored>(path: &Path, value: &T, durable: bool) -> Result<()> {
     let draft = path.with_extension("new");
     let write = || {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&serde_json::to_vec(&Versioned { version: T::VERSION, value })?)?;
+        file.write_all(&encode(value)?)?;
         if durable {
             file.sync_data()?;
         }

@@ -10,28 +10,35 @@ use sandmount_providers::Executable;
 use sandmount_providers::images::Hold;
 use sandmount_spec::{Context, Error, ErrorKind, Name, Result, SandboxInfo, SandboxSpec};
 
+use crate::cluster::{self, Cluster};
 use crate::images::OnPull;
 use crate::start::{self, Host};
 use crate::state::{Folder, Home, Reach, Record};
 use crate::{Sandbox, prepare};
 
-/// This user's sandboxes on this machine. It is cheap to clone.
+/// This user's sandboxes: those on this machine, and with `SANDMOUNT_KUBE_NAMESPACE`, those in that cluster.
+/// It is cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) home: Arc<Home>,
     executable: Option<Executable>,
     pub(crate) on_pull: Option<OnPull>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
 }
 
 impl Client {
     /// Uses the state in `SANDMOUNT_HOME`, or else in the XDG state and cache folders.
     pub fn new() -> Result<Self> {
-        Ok(Self { home: Home::from_env()?.into(), executable: None, on_pull: None })
+        Home::from_env().map(Self::with_home)
     }
 
     /// Uses the state in this folder.
     pub fn at(home: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { home: Home::at(home.as_ref())?.into(), executable: None, on_pull: None })
+        Home::at(home.as_ref()).map(Self::with_home)
+    }
+
+    fn with_home(home: Home) -> Self {
+        Self { home: home.into(), executable: None, on_pull: None, cluster: Cluster::from_env() }
     }
 
     /// Uses this `sandmount` executable, rather than the one in `SANDMOUNT_BIN` or on `PATH`.
@@ -40,7 +47,7 @@ impl Client {
     }
 
     pub(crate) fn of_supervisor(home: Home, executable: Executable) -> Self {
-        Self { home: home.into(), executable: Some(executable), on_pull: None }
+        Self { home: home.into(), executable: Some(executable), on_pull: None, cluster: None }
     }
 
     #[doc(hidden)]
@@ -81,16 +88,25 @@ impl Client {
     }
 
     /// The hold keeps the image's layers from being removed before the record is saved.
-    pub(crate) async fn prepare(&self, spec: SandboxSpec) -> Result<(Record, Option<Hold>)> {
+    pub(crate) async fn prepare(&self, mut spec: SandboxSpec) -> Result<(Record, Option<Hold>)> {
+        spec.provider = spec.provider.or_else(prepare::default_provider);
         prepare::check(&spec)?;
-        let (image, hold) = self.images().resolve(spec.provider.as_deref(), spec.image.as_deref()).await?;
+        let (image, hold) = match cluster::is_for(&spec) {
+            true => (self.cluster_image(&spec)?, None),
+            false => self.images().resolve(spec.provider.as_deref(), spec.image.as_deref()).await?,
+        };
         let mut record = prepare::record(&self.home, spec, image)?;
         prepare::repository(&self.home, &mut record, None).await?;
         Ok((record, hold))
     }
 
-    async fn create_from(&self, record: Record, host: Host) -> Result<Sandbox> {
-        let sandbox = self.handle(record.name.clone());
+    pub(crate) async fn create_from(&self, record: Record, host: Host) -> Result<Sandbox> {
+        let sandbox =
+            Sandbox { is_remote: cluster::is_for(&record.spec), ..self.handle(record.name.clone()) };
+        if let Some(remote) = sandbox.remote() {
+            Box::pin(remote.create(record)).await?;
+            return Ok(sandbox);
+        }
         let lease = start::claim(&sandbox).await?;
         start::first(self, lease, record, host).await?;
         Ok(sandbox)
@@ -100,17 +116,39 @@ impl Client {
         Sandbox::new(self.clone(), Folder::new(&self.home, name))
     }
 
+    /// A name is this machine's if it has a folder here, and otherwise the cluster's.
+    pub(crate) fn locate(&self, name: Name) -> Sandbox {
+        let sandbox = self.handle(name);
+        Sandbox { is_remote: self.cluster.is_some() && !sandbox.folder.path().is_dir(), ..sandbox }
+    }
+
     /// The sandbox with this name. It is not woken until it is used.
+    ///
+    /// It asks no cluster, so with one, a name that is missing fails when it is first used.
     pub fn get(&self, name: &str) -> Result<Sandbox> {
-        let sandbox = self.handle(name.parse()?);
-        if !self.home.sandboxes().join(name).is_dir() {
+        let sandbox = self.locate(name.parse()?);
+        if !sandbox.is_remote && !sandbox.folder.path().is_dir() {
             return Err(sandbox.folder.not_found());
         }
         Ok(sandbox)
     }
 
+    /// Whether there is a sandbox with this name.
+    #[doc(hidden)]
+    pub async fn has(&self, name: &str) -> bool {
+        let Ok(sandbox) = self.get(name) else { return false };
+        sandbox.exists().await
+    }
+
     /// Every sandbox, by name. Those whose TTL has passed are removed first.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
+        let mut infos = self.list_here().await?;
+        infos.extend(Box::pin(self.survey_cluster(false)).await?.0);
+        infos.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(infos)
+    }
+
+    pub(crate) async fn list_here(&self) -> Result<Vec<SandboxInfo>> {
         let sandboxes = Home::names_in(&self.home.sandboxes())?.into_iter().map(|name| self.handle(name));
         let infos = stream::iter(sandboxes).map(async |sandbox| match sandbox.info().await {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -133,6 +171,7 @@ impl Client {
                 removed.push(name);
             }
         }
+        removed.extend(Box::pin(self.survey_cluster(true)).await?.1);
         self.images().prune().await?;
         Ok(removed)
     }

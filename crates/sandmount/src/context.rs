@@ -57,7 +57,7 @@ impl Sandbox {
     pub async fn context(&self) -> Result<SandboxContext> {
         let info = self.info().await?;
         let workdir =
-            self.folder.record()?.and_then(|record| record.image.workdir.filter(|_| record.git.is_none()));
+            self.record().await?.and_then(|record| record.image.workdir.filter(|_| record.git.is_none()));
         let workdir = workdir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or("/workspace");
         let mut context = SandboxContext {
             name: info.name,

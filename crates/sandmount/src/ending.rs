@@ -42,7 +42,7 @@ impl Sandbox {
     /// It is hibernated instead if it has staged changes, a name or a key. So it is if writes could not be
     /// sent or commits did not land, which is an error.
     pub async fn close(&self) -> Result<Closed> {
-        let Some(record) = self.record_with_git() else { return self.end(Ending::Close).await };
+        let Some(record) = self.record_with_git().await? else { return self.end(Ending::Close).await };
         let homeward = Homeward::new(self, &record)?;
         let bring = async {
             let mut synced = homeward.bring_commits().await?;
@@ -65,7 +65,7 @@ impl Sandbox {
     /// It stays as it is if writes cannot be sent, or if it has staged changes or commits that were not synced.
     pub async fn remove(&self) -> Result<Closed> {
         let ending = Ending::Remove { force: false };
-        let Some(record) = self.record_with_git() else { return self.end(ending).await };
+        let Some(record) = self.record_with_git().await? else { return self.end(ending).await };
         let (name, homeward, info) = (self.name(), Homeward::new(self, &record)?, self.info().await?);
         if info.mounts.iter().any(|mount| mount.activity.staged_changes > 0) {
             changes::check_none_staged(self.changes().list(&[]).await?.changes.len() as u64, name)?;
@@ -96,6 +96,9 @@ impl Sandbox {
 
     /// Removes it, whatever goes with it.
     pub async fn force_remove(&self) -> Result<()> {
+        if let Some(remote) = self.remote() {
+            return Box::pin(remote.force_remove()).await;
+        }
         if self.info().await.is_err_and(|error| error.kind() == ErrorKind::Timeout) {
             self.kill_supervisor().await?;
         }
@@ -124,8 +127,11 @@ impl Sandbox {
     }
 
     /// Its record, if its repository may hold something that the host lacks.
-    fn record_with_git(&self) -> Option<Record> {
-        self.folder.record().ok().flatten().filter(Record::may_have_commits)
+    async fn record_with_git(&self) -> Result<Option<Record>> {
+        // A file that cannot be read is met again at the next step. A cluster may answer the next time.
+        let record =
+            self.record().await.or_else(|error| if self.is_remote { Err(error) } else { Ok(None) })?;
+        Ok(record.filter(Record::may_have_commits))
     }
 
     fn kept_for(&self, error: Error) -> Error {
@@ -150,7 +156,10 @@ impl Sandbox {
         }
     }
 
-    async fn end(&self, ending: Ending) -> Result<Closed> {
+    pub(crate) async fn end(&self, ending: Ending) -> Result<Closed> {
+        if let Some(remote) = self.remote() {
+            return Box::pin(remote.end(ending)).await;
+        }
         let (lease, record) = match self.route(&Request::End(ending), None).await? {
             Route::Supervisor(mut channel, _) => {
                 let (has_ended, result): (bool, Result<Closed>) = channel.reader.reply().await?;

@@ -7,10 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::future::{BoxFuture, FutureExt, TryFutureExt};
+use sandmount_providers::images::Hold;
+use sandmount_providers::kubernetes;
 use sandmount_spec::{Error, ErrorKind, Name, Result, SandboxInfo, SandboxSpec};
 
+use crate::cluster::Remote;
 use crate::start::{self, Claim, Host};
-use crate::{Client, Sandbox, lock};
+use crate::state::Record;
+use crate::{Client, Sandbox, cluster, lock, prepare};
 
 type Cause = Box<dyn StdError + Send + Sync>;
 type Callback<A, T> = Arc<dyn Fn(A) -> BoxFuture<'static, Result<T, Cause>> + Send + Sync>;
@@ -32,6 +36,8 @@ pub struct Keyed {
     client: Client,
     group: Name,
     options: Callback<KeyContext, SandboxSpec>,
+    /// Its sandboxes are known to be for this machine, so starting one need not ask a cluster.
+    is_local: bool,
     on_destroy: Option<Callback<Name, ()>>,
     attempts: Arc<Mutex<HashMap<Name, Attempts>>>,
 }
@@ -39,7 +45,9 @@ pub struct Keyed {
 impl Client {
     /// A group whose sandboxes all have these options.
     pub fn keyed(&self, group: &str, options: SandboxSpec) -> Result<Keyed> {
-        self.keyed_with(group, move |_| std::future::ready(Ok::<_, Error>(options.clone())))
+        let provider = options.provider.clone().or_else(prepare::default_provider);
+        let keyed = self.keyed_with(group, move |_| std::future::ready(Ok::<_, Error>(options.clone())))?;
+        Ok(Keyed { is_local: provider.as_deref() != Some(kubernetes::NAME), ..keyed })
     }
 
     /// A group whose options come from a function of the key.
@@ -63,7 +71,14 @@ impl Client {
                 .with_hint(format!("use at most {MAX_GROUP_LEN} characters, and no `.`")));
         }
         let options = Arc::new(move |context| options(context).map_err(Into::into).boxed());
-        Ok(Keyed { client: self.clone(), group, options, on_destroy: None, attempts: Arc::default() })
+        Ok(Keyed {
+            client: self.clone(),
+            group,
+            options,
+            is_local: false,
+            on_destroy: None,
+            attempts: Arc::default(),
+        })
     }
 }
 
@@ -89,19 +104,19 @@ impl Keyed {
 
     /// The key's sandbox, running. It is created or woken if need be.
     pub async fn get(&self, key: &str) -> Result<Sandbox> {
-        let (sandbox, began) = (self.handle(key)?, Instant::now());
+        let (name, began) = (self.name_for(key)?, Instant::now());
         let attempts = {
             let mut all = lock(&self.attempts);
             all.retain(|_, attempts| Arc::strong_count(attempts) > 1);
-            all.entry(sandbox.name().clone()).or_default().clone()
+            all.entry(name).or_default().clone()
         };
         let mut last_failure = attempts.lock().await;
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| *at >= began) {
             return Err(error.clone());
         }
-        let started = self.start(&sandbox).await;
+        let started = self.start(key).await;
         *last_failure = started.as_ref().err().map(|error| (Instant::now(), error.clone()));
-        started.map(|()| sandbox)
+        started
     }
 
     /// Removes the key's sandbox, if it has one, and then runs the clean-up.
@@ -113,8 +128,8 @@ impl Keyed {
             .map(drop)
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) });
         // A conflict among its last writes is an error too, but one that does not keep it.
-        if let Some(clean_up) =
-            self.on_destroy.as_ref().filter(|_| self.client.get(sandbox.name().as_str()).is_err())
+        if let Some(clean_up) = &self.on_destroy
+            && !self.client.has(sandbox.name().as_str()).await
         {
             let cleaned = clean_up(key.parse()?).await;
             cleaned.map_err(|cause| failed(format!("the clean-up for key {key} failed"), cause))?;
@@ -123,7 +138,7 @@ impl Keyed {
     }
 
     fn handle(&self, key: &str) -> Result<Sandbox> {
-        let mut sandbox = self.client.handle(self.name_for(key)?);
+        let mut sandbox = self.client.locate(self.name_for(key)?);
         let (options, key) = (self.options.clone(), key.parse::<Name>()?);
         sandbox.renew = Some(Arc::new(move |existing| {
             let message = format!("cannot get the options for key {key}");
@@ -132,35 +147,68 @@ impl Keyed {
         Ok(sandbox)
     }
 
-    async fn start(&self, sandbox: &Sandbox) -> Result<()> {
+    async fn start(&self, key: &str) -> Result<Sandbox> {
         loop {
-            let Claim::Free(lease) = start::try_claim(sandbox).await? else {
-                match sandbox.wake().await {
-                    // It was removed, or expired, just now.
-                    Err(error)
-                        if error.kind() == ErrorKind::NotFound
-                            && self.client.get(sandbox.name().as_str()).is_err() =>
-                    {
-                        continue;
-                    }
-                    woken => return woken,
-                }
+            let mut sandbox = self.handle(key)?;
+            sandbox.is_remote &= !self.is_local;
+            let created = match sandbox.remote() {
+                Some(remote) => Box::pin(self.create_in_cluster(&sandbox, remote)).await?,
+                None => self.create_here(&sandbox).await?,
             };
-            let prepare = async {
-                let spec = match &sandbox.renew {
-                    Some(options) => options(None).await?,
-                    None => SandboxSpec::new(),
-                };
-                if spec.name.is_some() {
-                    return Err(Error::invalid("a sandbox with a key takes its name from the key"));
-                }
-                self.client.prepare(spec.with_name(sandbox.name().clone())).await
-            };
-            return match prepare.await {
-                Ok((record, _layers)) => start::first(&self.client, lease, record, Host::Daemon).await,
-                Err(error) => start::destroy(&lease, None).await.and(Err(error)),
-            };
+            if created {
+                return self.handle(key);
+            }
+            match sandbox.wake().await {
+                // It was removed, or expired, just now.
+                Err(error) if error.kind() == ErrorKind::NotFound && !sandbox.exists().await => {}
+                woken => return woken.map(|()| sandbox),
+            }
         }
+    }
+
+    /// Returns whether the name was free.
+    async fn create_here(&self, sandbox: &Sandbox) -> Result<bool> {
+        let Claim::Free(lease) = start::try_claim(sandbox).await? else { return Ok(false) };
+        match self.prepare(sandbox).await {
+            Ok((record, _)) if cluster::is_for(&record.spec) => {
+                start::destroy(&lease, None).await?;
+                self.client.create_from(record, Host::Daemon).await.map(drop)
+            }
+            Ok((record, _layers)) => start::first(&self.client, lease, record, Host::Daemon).await,
+            Err(error) => start::destroy(&lease, None).await.and(Err(error)),
+        }
+        .map(|()| true)
+    }
+
+    /// The name is taken before the options tell where the sandbox is to run, so that they are asked for once.
+    async fn create_in_cluster(&self, sandbox: &Sandbox, remote: Remote<'_>) -> Result<bool> {
+        if remote.is_connected() {
+            return Ok(false);
+        }
+        let Some(claimed) = remote.claim(None).await? else { return Ok(false) };
+        // Whoever held the name before may have made its sandbox on this machine.
+        if sandbox.folder.path().is_dir() {
+            return claimed.give_up().await.map(|()| false);
+        }
+        let created = match self.prepare(sandbox).await {
+            Ok((record, _)) if cluster::is_for(&record.spec) => {
+                return remote.first(claimed, Some(record)).await.map(|()| true);
+            }
+            Ok((record, _layers)) => self.client.create_from(record, Host::Daemon).await.map(|_| true),
+            Err(error) => Err(error),
+        };
+        claimed.give_up().await.and(created)
+    }
+
+    async fn prepare(&self, sandbox: &Sandbox) -> Result<(Record, Option<Hold>)> {
+        let spec = match &sandbox.renew {
+            Some(options) => options(None).await?,
+            None => SandboxSpec::new(),
+        };
+        if spec.name.is_some() {
+            return Err(Error::invalid("a sandbox with a key takes its name from the key"));
+        }
+        self.client.prepare(spec.with_name(sandbox.name().clone())).await
     }
 }
 

@@ -19,6 +19,7 @@
 mod background;
 mod changes;
 mod client;
+mod cluster;
 mod code;
 mod context;
 mod doctor;
@@ -76,10 +77,11 @@ pub use crate::volumes::{VolumeInfo, Volumes};
 pub mod internal {
     pub use sandmount_providers::egress::HOST_NAME;
     pub use sandmount_providers::images::is_folder_image;
+    use sandmount_providers::kubernetes;
     pub use sandmount_providers::native::is_in_host_image;
     pub use sandmount_providers::{Feature, PROVIDERS, provider};
 
-    pub use crate::prepare::read_small_file;
+    pub use crate::prepare::{default_provider, read_small_file};
     pub use crate::sandbox_source::open as sandbox_store;
     pub use crate::serving::{Asleep, PROVIDERS_WITHOUT_ACCOUNTS, check_provider};
 
@@ -96,6 +98,8 @@ pub mod internal {
         let argument = named.as_deref().unwrap_or(argument);
         match argument {
             crate::supervisor::daemon::ARGUMENT => Some(crate::supervisor::daemon::main),
+            kubernetes::inside::SIDECAR => Some(crate::cluster::sidecar::main),
+            kubernetes::inside::INSTALL => Some(kubernetes::inside::install),
             _ => sandmount_providers::native::program(argument),
         }
     }

@@ -19,6 +19,9 @@ impl Mounts<'_> {
     pub async fn add(&self, mount: MountSpec) -> Result<MountInfo> {
         let sandbox = self.0;
         let mount = prepare::mount(&sandbox.client.home, mount, &[])?;
+        if let Some(remote) = sandbox.remote() {
+            return Box::pin(remote.add_mount(mount)).await;
+        }
         let admitted = sandbox_source::admit(&sandbox.client.home, sandbox.name(), &mount).await;
         let _lock = admitted.with_context(|| prepare::cannot_mount(&mount))?;
         match sandbox.route(&Request::AddMount(Box::new(mount.clone())), None).await? {
@@ -46,7 +49,10 @@ impl Mounts<'_> {
         self.unmount(path, true).await
     }
 
-    async fn unmount(&self, path: &SandboxPath, force: bool) -> Result<()> {
+    pub(crate) async fn unmount(&self, path: &SandboxPath, force: bool) -> Result<()> {
+        if let Some(remote) = self.0.remote() {
+            return Box::pin(remote.remove_mount(path, force)).await;
+        }
         match self.0.route(&Request::RemoveMount { path: path.clone(), force }, None).await? {
             Route::Supervisor(mut channel, _) => channel.reader.reply().await,
             Route::Stopped(lease, record) => {

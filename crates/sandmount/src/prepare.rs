@@ -54,6 +54,11 @@ pub(crate) async fn repository(home: &Home, record: &mut Record, inherited: Opti
     Ok(())
 }
 
+/// Where a sandbox runs that names no provider, if not on `native`.
+pub fn default_provider() -> Option<String> {
+    env::var("SANDMOUNT_PROVIDER").ok().filter(|name| !name.is_empty())
+}
+
 /// The checks that need no I/O, so that they come before an image is pulled.
 pub(crate) fn check(spec: &SandboxSpec) -> Result<()> {
     sandmount_providers::provider(spec.provider.as_deref())?.check(spec)?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::BoxFuture;
 use sandmount_agent::{Call, Channel};
-use sandmount_providers::{Feature, tree};
+use sandmount_providers::{Feature, kubernetes, tree};
 use sandmount_spec::{
     Context, Error, ErrorKind, MountInfo, MountStatus, Name, Result, SandboxInfo, SandboxSpec, Status,
 };
@@ -31,6 +31,8 @@ pub struct Sandbox {
     pub(crate) folder: Folder,
     pub(crate) renew: Option<Renew>,
     pub(crate) may_wake: bool,
+    /// It is in the client's cluster, and `folder` does not exist.
+    pub(crate) is_remote: bool,
 }
 
 /// Who takes a request.
@@ -49,7 +51,7 @@ pub(crate) struct Still {
 
 impl Sandbox {
     pub(crate) fn new(client: Client, folder: Folder) -> Self {
-        Self { client, folder, renew: None, may_wake: true }
+        Self { client, folder, renew: None, may_wake: true, is_remote: false }
     }
 
     pub fn name(&self) -> &Name {
@@ -78,6 +80,9 @@ impl Sandbox {
         const BRIEF: Duration = Duration::from_millis(250);
         // A supervisor that has been stopped, as by Ctrl-Z on `run`, answers nothing.
         const PATIENCE: Duration = Duration::from_secs(5);
+        if let Some(remote) = self.remote() {
+            return Box::pin(remote.info()).await;
+        }
         let began = Instant::now();
         while began.elapsed() < BRIEF {
             let Some(reach) = self.folder.try_reach(false).await? else {
@@ -114,6 +119,22 @@ impl Sandbox {
         let describe = |mount| MountInfo::new(mount, MountStatus::Mounting, Default::default());
         info.mounts = record.spec.mounts.iter().map(describe).collect();
         Ok(info)
+    }
+
+    /// If its cluster cannot say, it may.
+    pub(crate) async fn exists(&self) -> bool {
+        match self.remote() {
+            Some(remote) => Box::pin(remote.exists()).await.unwrap_or(true),
+            None => self.folder.path().is_dir(),
+        }
+    }
+
+    /// Its record, as last saved.
+    pub(crate) async fn record(&self) -> Result<Option<Record>> {
+        match self.remote() {
+            Some(remote) => Box::pin(remote.record()).await,
+            None => self.folder.record(),
+        }
     }
 
     pub(crate) fn describe_stopped(&self, lease: &Lease, record: &Record) -> SandboxInfo {
@@ -157,7 +178,7 @@ impl Sandbox {
     ///
     /// The two share the sources of their mounts. Published ports and background commands are not copied.
     pub async fn fork(&self, options: SandboxSpec) -> Result<Sandbox> {
-        let source = self.folder.record()?.ok_or_else(|| self.folder.not_found())?;
+        let source = self.record().await?.ok_or_else(|| self.folder.not_found())?;
         source.provider()?.require(Feature::Fork)?;
         let differs = |wanted: &Option<String>, own: &Option<String>| wanted.is_some() && wanted != own;
         if differs(&options.image, &source.spec.image) || differs(&options.provider, &source.spec.provider) {
@@ -212,6 +233,9 @@ impl Sandbox {
 
     /// Refuses what its provider cannot do. One that has no record yet, or no longer, fails at the next step.
     pub(crate) fn require(&self, feature: Feature) -> Result<()> {
+        if self.is_remote {
+            return sandmount_providers::provider(Some(kubernetes::NAME))?.require(feature);
+        }
         self.folder.record()?.map_or(Ok(()), |record| record.provider()?.require(feature))
     }
 
@@ -223,6 +247,9 @@ impl Sandbox {
     /// Has the supervisor accept a request, and starts one if need be.
     pub(crate) async fn call(&self, request: &Request, call: Option<&Call>) -> Result<(Channel, Accepted)> {
         const MAX_STARTS: usize = 8;
+        if let Some(remote) = self.remote() {
+            return Box::pin(remote.call(request, call)).await;
+        }
         let since = SystemTime::now();
         for _ in 0..=MAX_STARTS {
             match self.route(request, call).await? {
@@ -236,6 +263,10 @@ impl Sandbox {
     }
 
     pub(crate) async fn route(&self, request: &Request, call: Option<&Call>) -> Result<Route> {
+        if let Some(remote) = self.remote() {
+            let (channel, accepted) = Box::pin(remote.route(request)).await?;
+            return Ok(Route::Supervisor(channel, accepted));
+        }
         loop {
             if let Some(route) = self.offer(self.folder.reach(false).await?, request, call).await? {
                 return Ok(route);

@@ -78,9 +78,12 @@ impl Sandbox {
         if self.may_wake { Ok(()) } else { self.wake().await }
     }
 
-    /// The bytes that its own files take on disk. Past a million files, it stops counting.
+    /// The bytes that its own files take on this machine's disk. Past a million files, it stops counting.
     #[doc(hidden)]
     pub async fn disk_usage(&self) -> Result<u64> {
+        if self.is_remote {
+            return Ok(0);
+        }
         let record = self.folder.record()?.ok_or_else(|| self.folder.not_found())?;
         let files = WalkDir::new(record.provider()?.own_files(self.folder.path())).same_file_system(true);
         let sizes = files.into_iter().take(1_000_000).filter_map(|entry| entry.ok()?.metadata().ok());

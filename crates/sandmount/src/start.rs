@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use sandmount_spec::{Context, Error, ErrorKind, Result, SandboxSpec};
+use sandmount_spec::{Context, Error, ErrorKind, MountSpec, Name, Result, SandboxSpec};
 
 use crate::state::{Failure, Lease, Reach, Record};
 use crate::stores::Stores;
@@ -90,12 +90,13 @@ pub(crate) async fn try_claim(sandbox: &Sandbox) -> Result<Claim> {
 pub(crate) async fn claim(sandbox: &Sandbox) -> Result<Arc<Lease>> {
     match try_claim(sandbox).await? {
         Claim::Free(lease) => Ok(lease),
-        Claim::Taken => {
-            let name = sandbox.name();
-            Err(Error::new(ErrorKind::AlreadyExists, format!("a sandbox named {name} already exists"))
-                .with_hint(format!("choose another name, or remove it with `sandmount rm {name}`")))
-        }
+        Claim::Taken => Err(taken(sandbox.name())),
     }
+}
+
+pub(crate) fn taken(name: &Name) -> Error {
+    Error::new(ErrorKind::AlreadyExists, format!("a sandbox named {name} already exists"))
+        .with_hint(format!("choose another name, or remove it with `sandmount rm {name}`"))
 }
 
 /// Starts a new sandbox. If that fails, nothing of it is left.
@@ -128,16 +129,13 @@ pub(crate) async fn again(
     record: Record,
     since: SystemTime,
 ) -> Result<()> {
-    let is_shared =
-        |failure: &&Failure| failure.while_starting && (since..=SystemTime::now()).contains(&failure.at);
-    if let Some(failure) = record.failure.as_ref().filter(is_shared) {
-        return Err(failure.error.clone());
-    }
+    check_no_shared_failure(&record, since)?;
     let attempt = async {
         let mut record = Record { disposable: false, ..record.clone() };
         if let Some(renew) = &sandbox.renew {
             let options = renew(Some(sandbox.describe_stopped(lease, &record))).await?;
-            adopt(&sandbox.client, lease, &mut record, options)?;
+            let stores = Stores::new(&sandbox.client, lease, &record, None);
+            adopt(&sandbox.client, &mut record, options, |mount| stores.has_work(mount))?;
         }
         launch(&sandbox.client, lease, record, false, Host::Daemon).await
     };
@@ -150,15 +148,27 @@ pub(crate) async fn again(
     started
 }
 
+/// Callers who were waiting for a start share its failure.
+pub(crate) fn check_no_shared_failure(record: &Record, since: SystemTime) -> Result<()> {
+    let is_shared =
+        |failure: &&Failure| failure.while_starting && (since..=SystemTime::now()).contains(&failure.at);
+    record.failure.as_ref().filter(is_shared).map_or(Ok(()), |failure| Err(failure.error.clone()))
+}
+
 /// Takes on a key's fresh options. The image, the user, the repository and the mounts added by hand stay.
-fn adopt(client: &Client, lease: &Lease, record: &mut Record, options: SandboxSpec) -> Result<()> {
+pub(crate) fn adopt(
+    client: &Client,
+    record: &mut Record,
+    mut options: SandboxSpec,
+    has_work: impl Fn(&MountSpec) -> bool,
+) -> Result<()> {
+    options.provider.clone_from(&record.spec.provider);
     let mut spec = prepare::resolve(&client.home, options)?;
     let old = &record.spec;
     record.added.retain(|path| spec.mounts.iter().all(|mount| mount.path != *path));
     spec.mounts.extend(old.mounts.iter().filter(|mount| record.added.contains(&mount.path)).cloned());
 
-    let stores = Stores::new(client, lease, record, None);
-    for mount in old.mounts.iter().filter(|mount| stores.has_work(mount)) {
+    for mount in old.mounts.iter().filter(|mount| has_work(mount)) {
         if !spec.mounts.iter().any(|new| new.same_place(mount) && new.mode == mount.mode) {
             let message = format!(
                 "the new options drop or change the mount at {}, which has unsent writes",
@@ -172,8 +182,7 @@ fn adopt(client: &Client, lease: &Lease, record: &mut Record, options: SandboxSp
         let assigned = old.ports.iter().filter(|old| old.port == port.port).filter_map(|old| old.host_port);
         port.host_port = assigned.into_iter().find(|number| record.assigned_ports.contains(number));
     }
-    (spec.name, spec.provider, spec.image, spec.user) =
-        (None, old.provider.clone(), old.image.clone(), old.user.clone());
+    (spec.name, spec.image, spec.user) = (None, old.image.clone(), old.user.clone());
     spec.git.clone_from(&old.git);
     record.spec = spec;
     Ok(())
@@ -186,9 +195,9 @@ async fn launch(
     is_first: bool,
     host: Host,
 ) -> Result<()> {
-    let start = Start { home: (*client.home).clone(), record, is_first };
+    let start = Start { home: (*client.home).clone(), record, is_first, courier: None };
     match host {
         Host::Daemon => daemon::spawn(client.executable()?, lease.clone(), start).await,
-        Host::Here => supervisor::host(client.executable()?, lease.clone(), start).await,
+        Host::Here => supervisor::host(client.executable()?, lease.clone(), start).await.map(drop),
     }
 }

@@ -108,9 +108,9 @@ impl Server {
 
     /// A key that has its sandbox already needs no room.
     pub(crate) async fn room_for(&self, group: &Keyed, key: &str) -> Answer<Option<Reservation>> {
-        match self.client.get(group.name_for(key)?.as_str()) {
-            Ok(_) => Ok(None),
-            Err(_) => self.capacity.sandbox(&self.client).await,
+        match self.client.has(group.name_for(key)?.as_str()).await {
+            true => Ok(None),
+            false => self.capacity.sandbox(&self.client).await,
         }
     }
 

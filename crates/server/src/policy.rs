@@ -11,7 +11,8 @@ use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
 use sandmount::internal::{
-    HOST_NAME, PROVIDERS_WITHOUT_ACCOUNTS, check_provider, is_folder_image, is_in_host_image,
+    HOST_NAME, PROVIDERS_WITHOUT_ACCOUNTS, check_provider, default_provider, is_folder_image,
+    is_in_host_image,
 };
 use sandmount::{Client, Error, ErrorKind, GitSpec, HostRule, MountSpec, Port, Result, SandboxSpec, Source};
 use sandmount_spec::{Context, Host, Reach};
@@ -147,7 +148,12 @@ impl Allowed {
 
     fn provider(&self, name: String) -> Result<String> {
         check_provider(&name)?;
-        if PROVIDERS_WITHOUT_ACCOUNTS.contains(&name.as_str()) || self.providers.contains(&name) {
+        // An operator who sends sandboxes elsewhere has not offered this machine.
+        let is_offered = match default_provider() {
+            Some(default) => name == default,
+            None => PROVIDERS_WITHOUT_ACCOUNTS.contains(&name.as_str()),
+        };
+        if is_offered || self.providers.contains(&name) {
             return Ok(name);
         }
         Err(refused(&format!("use the provider {name}"), &format!("provider {name}")))

@@ -129,6 +129,29 @@ impl Signals {
 
 /// Removes hibernated sandboxes at their TTL, since they have no supervisor to do it. It never returns.
 async fn expire(server: &Arc<Server>) {
+    tokio::join!(expire_here(server), sweep_cluster(server));
+}
+
+/// Every replica does this. When they meet, one of them wins each sandbox.
+async fn sweep_cluster(server: &Server) {
+    const PAUSE: Duration = Duration::from_secs(3);
+    let mut pause = PAUSE;
+    loop {
+        tokio::time::sleep(pause).await;
+        pause = match server.client.sweep_cluster().await {
+            Ok(removed) => {
+                removed.iter().for_each(|name| tracing::info!(sandbox = name.as_str(), "expired"));
+                PAUSE
+            }
+            Err(error) => {
+                tracing::warn!(error = format!("{error:#}"), "cannot look after the cluster's sandboxes");
+                (pause * 2).min(Duration::from_secs(60))
+            }
+        };
+    }
+}
+
+async fn expire_here(server: &Arc<Server>) {
     let mut pause = Duration::from_secs(1);
     loop {
         tokio::time::sleep(pause).await;
@@ -137,7 +160,7 @@ async fn expire(server: &Arc<Server>) {
         // However many there are, looking takes at most a hundredth of a core.
         pause = (began.elapsed() * 100).clamp(Duration::from_secs(1), Duration::from_secs(60));
         for sandbox in due {
-            if sandbox.info().await.is_err() && server.client.get(sandbox.name().as_str()).is_err() {
+            if sandbox.info().await.is_err() && !server.client.has(sandbox.name().as_str()).await {
                 tracing::info!(sandbox = sandbox.name().as_str(), "expired");
             }
         }

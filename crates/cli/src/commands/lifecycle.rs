@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
-use sandmount::{Client, Closed, Error, ErrorKind, Mode, Name, Result, Sandbox, SandboxInfo, Strategy};
+use sandmount::{Client, Closed, ErrorKind, Mode, Name, Result, Sandbox, SandboxInfo, Strategy};
 use sandmount_spec::text::counted;
 
 use super::{for_each, sync};
@@ -141,16 +141,16 @@ pub(crate) struct Rm {
 
 impl Rm {
     pub(super) async fn execute(self, client: &Client) -> Result<u8> {
-        let is_missing =
-            |name: &str, error: &Error| error.kind() == ErrorKind::NotFound && client.get(name).is_err();
         let remove = async |name: &str| {
             if !self.force {
                 let closed = client.get(name)?.remove().await?;
                 closed.synced.iter().for_each(sync::note_the_rest);
                 return Ok(());
             }
-            let removed = async { client.get(name)?.force_remove().await }.await;
-            removed.or_else(|error| if is_missing(name, &error) { Ok(()) } else { Err(error) })
+            match async { client.get(name)?.force_remove().await }.await {
+                Err(error) if error.kind() == ErrorKind::NotFound && !client.has(name).await => Ok(()),
+                removed => removed,
+            }
         };
         Ok(for_each(&self.names, remove).await)
     }

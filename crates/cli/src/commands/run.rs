@@ -54,7 +54,7 @@ impl Run {
         match (run.await, close(&sandbox).await) {
             // Someone removed it under us, which is what the command's own error says.
             (result, Err(error))
-                if error.kind() == ErrorKind::NotFound && client.get(sandbox.name().as_str()).is_err() =>
+                if error.kind() == ErrorKind::NotFound && !client.has(sandbox.name().as_str()).await =>
             {
                 result
             }

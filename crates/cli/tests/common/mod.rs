@@ -3,6 +3,8 @@
 #![allow(dead_code, reason = "each test executable uses a part")]
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod cluster;
+
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -147,6 +149,7 @@ impl Host {
             .env("SANDMOUNT_BIN", self.executable());
         let passed_on = std::env::var("SANDMOUNT_TEST_ENV").unwrap_or_default();
         command.envs(passed_on.split_whitespace().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.envs(self.pool().map(|pool| ("SANDMOUNT_KUBE_POOL", pool)));
         command.current_dir(self.path("")).stdin(Stdio::null());
         command
     }
@@ -190,9 +193,15 @@ impl Host {
         self.json(&["inspect", name])["status"].as_str().unwrap().to_owned()
     }
 
+    #[track_caller]
+    pub(crate) fn supervisor(&self, name: &str) -> u32 {
+        let local = self.json(&["inspect", name])["supervisorPid"].as_u64();
+        local.map_or_else(|| self.sidecar(name), |pid| pid as u32)
+    }
+
     /// Kills a running sandbox's supervisor outright, and waits until that shows.
     pub(crate) fn kill_supervisor(&self, name: &str) {
-        signal(self.json(&["inspect", name])["supervisorPid"].as_u64().unwrap() as u32, Signal::KILL);
+        signal(self.supervisor(name), Signal::KILL);
         wait_for("the sandbox to be found dead", || {
             self.sandmount(&["inspect", name, "--json"])
                 .stdout
@@ -201,8 +210,12 @@ impl Host {
         });
     }
 
-    /// What is in the state folder for sandboxes.
+    /// The sandboxes of which anything is left: in the state folder, or in the cluster.
     pub(crate) fn sandbox_folders(&self) -> Vec<String> {
+        [self.left_here(), self.left_in_cluster()].concat()
+    }
+
+    fn left_here(&self) -> Vec<String> {
         let entries = fs::read_dir(self.state().join("sandboxes")).into_iter().flatten();
         entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
     }
@@ -210,13 +223,15 @@ impl Host {
     /// The library, as whoever runs the tests.
     pub(crate) fn client(&self) -> sandmount::Client {
         assert!(!self.switches_user());
-        sandmount::Client::at(self.state()).unwrap().with_executable(EXECUTABLE)
+        let client = sandmount::Client::at(self.state()).unwrap().with_executable(EXECUTABLE);
+        client.in_pool(&self.pool().unwrap_or_default())
     }
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
-        let names = self.sandbox_folders();
+        self.empty_pool();
+        let names = self.left_here();
         if !names.is_empty() {
             let _ = self.command(&["rm", "--force"]).args(names).output();
         }

@@ -13,6 +13,7 @@ pub(crate) use self::entry::{Entry, load_all};
 use self::log::LogReader;
 pub(crate) use self::log::LogWriter;
 use crate::Sandbox;
+use crate::cluster::RemoteLogs;
 use crate::sandbox::Route;
 use crate::supervisor::protocol::{ProcessRequest, Request};
 
@@ -70,18 +71,19 @@ impl Process {
 
     /// Its output so far, of which at least the last 8 MiB are kept. With `follow`, also what comes later.
     pub fn logs(&self, follow: bool) -> Result<Logs> {
+        if self.sandbox.is_remote {
+            return Ok(Logs(Origin::Cluster(RemoteLogs::new(&self.sandbox, self.id, follow).into())));
+        }
         Entry::load(&self.sandbox.folder, self.id)?;
-        Ok(Logs {
-            reader: LogReader::open(&self.sandbox.folder, self.id)?,
-            following: follow.then(|| self.clone()),
-        })
+        let reader = LogReader::open(&self.sandbox.folder, self.id)?;
+        Ok(Logs(Origin::Here(LocalLogs { reader, following: follow.then(|| self.clone()) }.into())))
     }
 
     async fn route(&self, request: ProcessRequest) -> Result<Route> {
         self.sandbox.route(&Request::Process(self.id, request), None).await
     }
 
-    async fn ask(&self, request: ProcessRequest) -> Result<ProcessInfo> {
+    pub(crate) async fn ask(&self, request: ProcessRequest) -> Result<ProcessInfo> {
         match self.route(request).await? {
             Route::Supervisor(mut channel, _) => channel.reader.reply().await,
             Route::Stopped(lease, _) => {
@@ -100,7 +102,14 @@ pub(crate) fn not_running(id: u32) -> Error {
 }
 
 /// From [`Process::logs`].
-pub struct Logs {
+pub struct Logs(Origin);
+
+enum Origin {
+    Here(Box<LocalLogs>),
+    Cluster(Box<RemoteLogs>),
+}
+
+struct LocalLogs {
     reader: LogReader,
     following: Option<Process>,
 }
@@ -108,6 +117,15 @@ pub struct Logs {
 impl Logs {
     /// The next chunk, in the order that they came.
     pub async fn next(&mut self) -> Result<Option<(OutputStream, Bytes)>> {
+        match &mut self.0 {
+            Origin::Here(logs) => logs.next().await,
+            Origin::Cluster(logs) => logs.next().await,
+        }
+    }
+}
+
+impl LocalLogs {
+    async fn next(&mut self) -> Result<Option<(OutputStream, Bytes)>> {
         loop {
             if let Some(chunk) = self.reader.next()? {
                 return Ok(Some(chunk));

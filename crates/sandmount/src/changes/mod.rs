@@ -110,7 +110,7 @@ impl Changes<'_> {
         Ok(Discarded { changes: self.ask(paths, Ask::Discard).await?.changes })
     }
 
-    async fn ask(&self, paths: &[SandboxPath], ask: Ask) -> Result<Diff> {
+    pub(crate) async fn ask(&self, paths: &[SandboxPath], ask: Ask) -> Result<Diff> {
         within_limit("paths", paths.len(), Self::MAX_PATHS)?;
         match self.0.route(&Request::Review(paths.to_vec(), ask.clone()), None).await? {
             Route::Supervisor(mut channel, _) => review::receive(&mut channel.reader).await,

@@ -58,7 +58,7 @@ impl Sandbox {
     ///
     /// Commits that cannot be merged are left on a branch, which an error of kind `Conflict` names.
     pub async fn sync(&self) -> Result<Synced> {
-        let record = self.folder.record()?.ok_or_else(|| self.folder.not_found())?;
+        let record = self.record().await?.ok_or_else(|| self.folder.not_found())?;
         Homeward::new(self, &record)?.bring_commits().await
     }
 }
@@ -210,7 +210,7 @@ impl<'a> Homeward<'a> {
             args.extend(repository.commit(id).await?.map(|id| format!("^{id}")));
         }
         let (files, path) = (self.sandbox.files(), self.run(self.checkout.step("bundle", args)).await?);
-        let mut bundle = tokio::fs::File::from_std(tempfile::tempfile_in(self.sandbox.folder.path())?);
+        let mut bundle = tokio::fs::File::from_std(tempfile::tempfile_in(self.sandbox.client.home.state())?);
         let copied = files.read_to(&path, 0, Some(MAX_BUNDLE_LEN + 1), &mut bundle).await;
         files.delete(&path).await?;
         within_limit("bytes of new commits", copied? as usize, MAX_BUNDLE_LEN as usize)?;

@@ -14,7 +14,10 @@ use sandmount_spec::{Context, Error, ErrorKind, MountActivity, MountSpec, Name, 
 
 use crate::state::{Lease, Record, Untold};
 use crate::supervisor::protocol::Ending;
-use crate::{Client, lock, sandbox_source, volumes};
+use crate::{Client, cluster, lock, sandbox_source, volumes};
+
+/// Each pod has a cache of its own, and a node has many pods.
+const POD_CACHE_LIMIT: u64 = 1 << 30;
 
 pub(crate) struct Stores {
     pub(crate) server: MountServer,
@@ -35,7 +38,11 @@ impl Stores {
         let server = MountServer::new(Config {
             state_dir: dir.clone(),
             cache_dir: client.home.cache().to_owned(),
-            cache_limit: Config::DEFAULT_CACHE_LIMIT,
+            cache_limit: if cluster::is_for(&record.spec) {
+                POD_CACHE_LIMIT
+            } else {
+                Config::DEFAULT_CACHE_LIMIT
+            },
             spool_limit: Config::DEFAULT_SPOOL_LIMIT,
             ids: Ids { uid, gid, map },
         });

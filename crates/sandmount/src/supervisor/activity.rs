@@ -6,23 +6,23 @@ use tokio::sync::watch;
 
 /// Counts the calls and commands under way. Any change, or a touch, starts the idle time anew.
 #[derive(Clone, Default)]
-pub(super) struct Activity(watch::Sender<usize>);
+pub(crate) struct Activity(watch::Sender<usize>);
 
 /// Keeps the sandbox from being idle.
-pub(super) struct Busy(Activity);
+pub(crate) struct Busy(Activity);
 
 impl Activity {
-    pub(super) fn begin(&self) -> Busy {
+    pub(crate) fn begin(&self) -> Busy {
         self.0.send_modify(|count| *count += 1);
         Busy(self.clone())
     }
 
-    pub(super) fn touch(&self) {
+    pub(crate) fn touch(&self) {
         self.0.send_modify(|_| {});
     }
 
     /// Waits until nothing has happened for `time`. The result tells whether that is still so.
-    pub(super) async fn idle_for(&self, time: Duration) -> impl Fn() -> bool + use<> {
+    pub(crate) async fn idle_for(&self, time: Duration) -> impl Fn() -> bool + use<> {
         let mut changes = self.0.subscribe();
         loop {
             // Neither wait can fail while `self` keeps the channel open.

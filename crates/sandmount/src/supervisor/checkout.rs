@@ -8,13 +8,13 @@ use sandmount_agent::Call;
 use sandmount_providers::Attachment;
 use sandmount_spec::{Command, Context, Result, SandboxPath, WORKTREE};
 
-use super::Supervisor;
+use super::{Courier, Supervisor};
 use crate::git::Checkout;
 use crate::{Child, lock};
 
 impl Supervisor {
     /// It comes before the mounts, so that no tracked file is written into one.
-    pub(super) async fn provide_repository(&self) -> Result<()> {
+    pub(super) async fn provide_repository(&self, courier: Option<Courier>) -> Result<()> {
         let record = self.record();
         let Some(checkout) = &record.git else { return Ok(()) };
         let provide = async {
@@ -22,10 +22,11 @@ impl Supervisor {
             if let Some(tree) = checkout.shared_tree() {
                 self.share_working_tree(checkout, tree).await?;
             }
-            if !checkout.is_set_up {
-                checkout.set_up(&record.spec.mounts, |command| self.run(command)).await?;
+            match courier {
+                _ if checkout.is_set_up => Ok(()),
+                Some(courier) => courier(self.machine.link().open().await?).await,
+                None => checkout.set_up(&record.spec.mounts, |command| self.run(command)).await,
             }
-            Result::<_>::Ok(())
         };
         provide.await.with_context(|| format!("cannot put {} in the sandbox", checkout.top().display()))?;
         if let Some(checkout) = &mut lock(&self.record).git {

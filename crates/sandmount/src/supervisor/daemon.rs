@@ -129,7 +129,7 @@ async fn start(caller: &UnixStream) -> Result<(Arc<Supervisor>, tokio::net::Unix
 }
 
 /// Notes something that happened while nobody was asking. A daemon's standard error is its log.
-pub(super) fn log(error: &Error) {
+pub(crate) fn log(error: &Error) {
     // There is nowhere else to say it.
     let _ = writeln!(io::stderr(), "{}", sandmount_spec::text::printable(&format!("sandmount: {error:#}")));
 }

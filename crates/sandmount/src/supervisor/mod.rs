@@ -14,14 +14,16 @@ mod requests;
 
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::BoxFuture;
 use sandmount_agent::Channel;
 use sandmount_providers::{Boot, Executable, Machine};
 use sandmount_spec::{Result, SandboxInfo, Status};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use self::activity::Activity;
+pub(crate) use self::activity::{Activity, Busy};
 pub(crate) use self::lifecycle::unsent_hint;
 use self::mount_table::MountTable;
 use self::processes::Processes;
@@ -35,7 +37,12 @@ pub(crate) struct Start {
     pub(crate) record: Record,
     /// A first start fails if a mount does, and its record is saved only once it has succeeded.
     pub(crate) is_first: bool,
+    #[serde(skip)]
+    pub(crate) courier: Option<Courier>,
 }
+
+/// Puts a repository that is on another machine in the sandbox, given a channel to the agent.
+pub(crate) type Courier = Box<dyn FnOnce(Channel) -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 struct Supervisor {
     /// For the sandboxes that this one mounts.
@@ -57,10 +64,16 @@ struct Supervisor {
 }
 
 /// Runs a supervisor in this process, and returns once its sandbox is running.
-pub(crate) async fn host(executable: Executable, lease: Arc<Lease>, start: Start) -> Result<()> {
+///
+/// The task ends with the supervisor. The sandbox is not idle while the other value is kept.
+pub(crate) async fn host(
+    executable: Executable,
+    lease: Arc<Lease>,
+    start: Start,
+) -> Result<(JoinHandle<()>, Busy)> {
     let (supervisor, listener) = Supervisor::start(executable, lease, start).await?;
-    tokio::spawn(async move { supervisor.serve(listener).await });
-    Ok(())
+    let busy = supervisor.activity.begin();
+    Ok((tokio::spawn(async move { supervisor.serve(listener).await }), busy))
 }
 
 impl Supervisor {
@@ -69,7 +82,7 @@ impl Supervisor {
         lease: Arc<Lease>,
         start: Start,
     ) -> Result<(Arc<Self>, UnixListener)> {
-        let Start { home, mut record, is_first } = start;
+        let Start { home, mut record, is_first, courier } = start;
         sandmount_linux::descriptors::raise_limit();
         let (provider, dir) = (record.provider()?, lease.folder.path().to_owned());
         if !is_first {
@@ -106,7 +119,7 @@ impl Supervisor {
             lease,
             mourners: Mutex::default(),
         });
-        match supervisor.finish_starting(is_first).await {
+        match supervisor.finish_starting(is_first, courier).await {
             Ok(listener) => {
                 supervisor.restart_services().await;
                 supervisor.publish(ports);
@@ -123,8 +136,8 @@ impl Supervisor {
         }
     }
 
-    async fn finish_starting(&self, is_first: bool) -> Result<UnixListener> {
-        self.provide_repository().await?;
+    async fn finish_starting(&self, is_first: bool, courier: Option<Courier>) -> Result<UnixListener> {
+        self.provide_repository(courier).await?;
         self.attach_all(None, is_first).await?;
         self.lease.save_if_changed(&self.record())?;
         self.lease.listen()

@@ -44,7 +44,9 @@ impl Action for ExecuteCommand {
         let mut command = Command::new(["sh", "-c", SHELL, "sh", &self.command]);
         let timeout = self.timeout.or((!self.background).then_some(DEFAULT_TIMEOUT));
         command.timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        command.dir = self.cwd.map(|cwd| expand(sandbox, &cwd).into());
+        if let Some(cwd) = &self.cwd {
+            command.dir = Some(expand(sandbox, cwd).await.into());
+        }
         command.env = self.env.unwrap_or_default();
         let input = self.stdin.unwrap_or_default();
         if self.background {

@@ -41,7 +41,8 @@ impl Action for EditFile {
     const EFFECT: Effect = Effect::Changes;
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
-        let (path, turn, mut bytes) = (expand(sandbox, &self.path), take_turn(sandbox).await, Vec::new());
+        let (path, turn, mut bytes) =
+            (expand(sandbox, &self.path).await, take_turn(sandbox).await, Vec::new());
         if let Err(error) = sandbox.files().read_to(&path, 0, Some(MAX_FILE_LEN as u64 + 1), &mut bytes).await
         {
             return Err(files::explain_read(sandbox, &path, error).await);

@@ -58,7 +58,7 @@ impl Action for WriteFile {
     const EFFECT: Effect = Effect::Changes;
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
-        let (path, _turn) = (expand(sandbox, &self.path), edit::take_turn(sandbox).await);
+        let (path, _turn) = (expand(sandbox, &self.path).await, edit::take_turn(sandbox).await);
         let (verb, written) = if self.append {
             ("Appended", sandbox.files().append(&path, &self.content).await)
         } else {
@@ -85,7 +85,7 @@ impl Action for Stat {
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
         /// The end of the year 9999, past which a time has no usual spelling.
         const LAST_MS: i64 = 253_402_300_799_000;
-        let path = expand(sandbox, &self.path);
+        let path = expand(sandbox, &self.path).await;
         let info = match sandbox.files().stat(&path).await {
             Ok(info) => info,
             Err(error) => return Err(explain_read(sandbox, &path, error).await),
@@ -123,7 +123,7 @@ impl Action for Mkdir {
     const EFFECT: Effect = Effect::Adds;
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
-        let path = expand(sandbox, &self.path);
+        let path = expand(sandbox, &self.path).await;
         explain_write(sandbox, &[&path], sandbox.files().mkdir(&path).await).await?;
         Ok(ToolResult::new(format!("The folder {} is there.", self.path)))
     }
@@ -145,7 +145,7 @@ struct Transfer {
 
 impl Transfer {
     async fn run(self, sandbox: &Sandbox, moves: bool) -> Result<ToolResult> {
-        let (from, to) = (expand(sandbox, &self.path), expand(sandbox, &self.destination));
+        let (from, to) = (expand(sandbox, &self.path).await, expand(sandbox, &self.destination).await);
         let files = sandbox.files();
         if let Err(error) = files.stat(&from).await {
             return Err(explain_read(sandbox, &from, error).await);
@@ -207,7 +207,7 @@ impl Action for Delete {
     const EFFECT: Effect = Effect::Changes;
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
-        let (path, files) = (expand(sandbox, &self.path), sandbox.files());
+        let (path, files) = (expand(sandbox, &self.path).await, sandbox.files());
         let deleted = if self.recursive {
             // It would empty the mount, and only then find that the mount itself cannot go.
             let context = sandbox.context().await?;

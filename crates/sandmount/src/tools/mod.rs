@@ -142,7 +142,7 @@ impl Tools<'_> {
         let arguments = if arguments.is_null() { Value::Object(Map::new()) } else { arguments };
         match (entry.run)(self.0, arguments).await {
             Ok(result) => Ok(result),
-            Err(error) if error.kind() == ErrorKind::NotFound && self.0.folder.record()?.is_none() => {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.0.record().await?.is_none() => {
                 Err(self.0.folder.not_found())
             }
             Err(error) => {
@@ -207,10 +207,10 @@ impl Entry {
 }
 
 /// A model's path. No shell reads it, so `~` would otherwise become a folder of that name.
-fn expand(sandbox: &Sandbox, path: &str) -> PathBuf {
-    let at_home = || {
+async fn expand(sandbox: &Sandbox, path: &str) -> PathBuf {
+    let at_home = async {
         let rest = path.strip_prefix("~/").or((path == "~").then_some(""))?;
-        Some(sandbox.folder.record().ok()??.user?.home.join(rest))
+        Some(sandbox.record().await.ok()??.user?.home.join(rest))
     };
-    at_home().unwrap_or_else(|| path.into())
+    at_home.await.unwrap_or_else(|| path.into())
 }

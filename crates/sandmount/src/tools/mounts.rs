@@ -45,7 +45,10 @@ impl Action for ShowChanges {
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
         let context = sandbox.context().await?;
-        let path = self.path.map(|path| SandboxPath::new(absolute(&context, &expand(sandbox, &path))));
+        let path = match &self.path {
+            Some(path) => Some(SandboxPath::new(absolute(&context, &expand(sandbox, path).await))),
+            None => None,
+        };
         let diff = sandbox.changes().diff(path.transpose()?.as_slice()).await?;
         let text = diff.text();
         Ok(ToolResult::new(if diff.changes.is_empty() {

@@ -39,7 +39,7 @@ impl Action for ReadFile {
     const EFFECT: Effect = Effect::Reads;
 
     async fn run(self, sandbox: &Sandbox) -> Result<ToolResult> {
-        let path = expand(sandbox, &self.path);
+        let path = expand(sandbox, &self.path).await;
         let mut file = Chunks { sandbox, path: &path, position: 0, has_ended: false };
         let start = match file.next(64 << 10).await {
             Ok(start) => start,

@@ -149,7 +149,7 @@ impl Page {
         nothing: &str,
         describe: impl Fn(Found) -> Option<String>,
     ) -> Result<ToolResult> {
-        let path = expand(sandbox, if top.is_empty() { "." } else { top });
+        let path = expand(sandbox, if top.is_empty() { "." } else { top }).await;
         let longest = top.len().max(search.glob.as_ref().map_or(0, String::len));
         within_limit("bytes in a path or glob", longest, SandboxPath::MAX_LEN)?;
         let (channel, _) = sandbox.call_agent(&Call::Search(Search { path: path.clone(), ..search })).await?;

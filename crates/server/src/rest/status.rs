@@ -51,7 +51,7 @@ impl Describe for Scrape {
 }
 
 async fn metrics(State(server): App) -> Answer<Scrape> {
-    Ok(Scrape(server.metrics.render(&server.capacity, &server.client.list().await?)?))
+    Ok(Scrape(server.metrics.render(&server.capacity, &server.client.list_briefly().await?)?))
 }
 
 async fn doctor(State(server): App) -> Answer<Json<Vec<Check>>> {

@@ -130,7 +130,7 @@ async fn gigabytes_stream_both_ways_in_constant_memory() {
         .unwrap();
     assert_eq!(sandbox.files().stat("sparse").await.unwrap().size, 300 << 20);
 
-    let supervisor = sandbox.info().await.unwrap().supervisor_pid.unwrap();
+    let supervisor = host.supervisor(sandbox.name().as_str());
     let status = fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
     let peak_kib: u64 =
         status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();

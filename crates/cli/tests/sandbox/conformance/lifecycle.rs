@@ -29,10 +29,14 @@ fn every_write_survives_hibernation_three_times() {
         let (remove, is_removed) = removal_from_the_image();
         for round in 1..=3 {
             host.exec(&name, &format!("for f in f ~/g /tmp/f; do echo {round} >> $f; done; {remove}")).ok();
-            let supervisor = host.json(&["inspect", &name])["supervisorPid"].as_u64().unwrap();
+            let supervisor = host.supervisor(&name);
             assert_eq!(host.json(&["hibernate", &name])["status"], "hibernated");
-            let program = fs::read(format!("/proc/{supervisor}/cmdline")).unwrap_or_default();
-            assert!(program.is_empty(), "the supervisor is still there");
+            let has_ended = || fs::read(format!("/proc/{supervisor}/cmdline")).unwrap_or_default().is_empty();
+            if provider() == "kubernetes" {
+                // Its node stops a pod after the cluster has deleted it.
+                wait_for("the sidecar to end", || has_ended().then_some(()));
+            }
+            assert!(has_ended(), "the supervisor is still there");
             host.sandmount(&["hibernate", &name]).ok();
         }
         assert_eq!(
@@ -187,7 +191,7 @@ async fn sandboxes_started_together_share_no_locks_or_descriptors() {
     let (a, b) = tokio::join!(sandbox(&host, SandboxSpec::new()), sandbox(&host, SandboxSpec::new()));
     a.hibernate().await.unwrap();
     a.wake().await.unwrap();
-    let descriptors = format!("/proc/{}/fd", b.info().await.unwrap().supervisor_pid.unwrap());
+    let descriptors = format!("/proc/{}/fd", host.supervisor(b.name().as_str()));
     let open: Vec<_> = fs::read_dir(descriptors)
         .unwrap()
         .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())

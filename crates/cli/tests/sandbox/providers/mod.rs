@@ -2,6 +2,8 @@
 
 mod docker;
 
+mod kubernetes;
+
 use sandmount_testkit::skip;
 
 use crate::common::Host;

@@ -59,11 +59,13 @@ pub(super) async fn start(server: &Arc<Server>, params: Value) -> Answer<Value> 
 
     let mut note = "";
     let sandbox = loop {
-        if let Ok(sandbox) = server.client.get(name.as_str()) {
+        if server.client.has(name.as_str()).await
+            && let Ok(sandbox) = server.client.get(name.as_str())
+        {
             match reuse(server, &sandbox, wanted.clone(), has_volumes).await {
                 // It was removed, or expired, just now.
                 Err(error)
-                    if error.kind() == ErrorKind::NotFound && server.client.get(name.as_str()).is_err() => {}
+                    if error.kind() == ErrorKind::NotFound && !server.client.has(name.as_str()).await => {}
                 Err(error) => return Err(error.into()),
                 Ok(()) => {
                     let news = "it existed already, so of this config only its volumes were applied";
@@ -74,7 +76,7 @@ pub(super) async fn start(server: &Arc<Server>, params: Value) -> Answer<Value> 
         match server.create(wanted.clone()).await {
             Err(failure)
                 if failure.error.kind() == ErrorKind::AlreadyExists
-                    && server.client.get(name.as_str()).is_ok() => {}
+                    && server.client.has(name.as_str()).await => {}
             // Nobody chose these limits, and the client has no way to leave them out.
             Err(failure)
                 if failure.error.kind() == ErrorKind::Unsupported
