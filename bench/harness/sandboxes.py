@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import tarfile
@@ -12,8 +11,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from .bench import Bench
-from .processes import CLEAN, Command, Failed, wait_until
+from .bench import REPOSITORY, Bench
+from .processes import CLEAN, Command, Failed
 from .report import Figure
 
 SYSTEM = ["usr", "bin", "lib", "lib64"]
@@ -93,32 +92,26 @@ def start_runc(bench: Bench) -> Command:
     return [*runc, "exec", name]
 
 
-def start_docker(bench: Bench) -> Command:
-    """Starts an engine of our own and a container, and returns the command that runs a program in it."""
-    # A socket's path must be short.
-    folder = bench.folder("/var/tmp")
-    root, binds = _root(folder)
-    host, log = f"unix://{folder}/docker.sock", folder / "log"
-    (folder / "daemon.json").write_text("{}")
-    places = {"data-root": "data", "exec-root": "exec", "pidfile": "pid", "config-file": "daemon.json"}
-    options = [f"--{option}={folder / name}" for option, name in places.items()]
-    options += [
-        "--iptables=false",
-        "--bridge=none",
-        "--ip-forward=false",
-        "--ip-masq=false",
-        f"--host={host}",
-    ]
-    with log.open("w") as output:
-        engine = subprocess.Popen(
-            [bench.tool("dockerd"), *options], stdin=subprocess.DEVNULL, stdout=output, stderr=output
-        )
-    # It stops its containers and unmounts their files only if it is asked to end.
-    bench.cleanup.callback(engine.wait)
-    bench.cleanup.callback(engine.terminate)
-    docker: Command = [shutil.which("docker") or "docker", "--config", folder, "--host", host]
-    wait_until(lambda: subprocess.run([*docker, "version"], capture_output=True).returncode == 0, engine, log)
+class Engine:
+    """A Docker engine of our own, which takes its containers with it at the end."""
 
+    def __init__(self, bench: Bench) -> None:
+        report = 'echo "$DOCKER_HOST"; command -v docker; exec cat'
+        command: Command = [REPOSITORY / "scripts/providers/docker", "sh", "-c", report]
+        # It ends when its input is closed.
+        script = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        output = bench.cleanup.enter_context(script).stdout
+        self.host, client = (output.readline().strip() if output else "" for _ in range(2))
+        if not client:
+            raise Failed("the engine did not start")
+        self.docker: Command = [client, "--config", bench.folder(bench.scratch), "--host", self.host]
+
+
+def start_docker(bench: Bench) -> Command:
+    """Starts a container, and returns the command that runs a program in it."""
+    folder = bench.folder(bench.scratch)
+    root, binds = _root(folder)
+    docker = bench.shared(Engine).docker
     with tarfile.open(folder / "root.tar", "w") as archive:
         archive.add(root, ".")
     call([*docker, "import", folder / "root.tar", "empty"])

@@ -10,7 +10,7 @@ use hyper::header::CONTENT_TYPE;
 use sandmount_spec::{Context, Error, ErrorKind, Limits, Result};
 use serde_json::{Value, json};
 
-use super::engine::{Engine, refusal};
+use super::engine::{Engine, PATIENCE, refusal};
 use super::record::Container;
 use crate::container::{self, Kit};
 use crate::{Boot, images};
@@ -150,7 +150,7 @@ async fn load_empty_image(engine: &Engine) -> Result<()> {
         archive.append_data(&mut header, name, bytes)?;
     }
     let request = Request::post("/images/load?quiet=true").header(CONTENT_TYPE, "application/x-tar");
-    engine.send(request, archive.into_inner()?).await?.follow(|_| {}).await
+    engine.send(request, archive.into_inner()?, PATIENCE).await?.follow(|_| {}).await
 }
 
 /// Sets the limits of a running container. Set earlier, tight ones would starve the runtime's own start.

@@ -22,18 +22,27 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::stored::{self, Stored};
+
+const RECORD: &str = "engine.json";
 pub(super) const VARIABLE: &str = "DOCKER_HOST";
 const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
-/// How long an engine may say nothing. A busy one takes seconds to start a container.
+/// How long an engine may take to say that it is there.
+const PING_PATIENCE: Duration = Duration::from_secs(15);
+/// How long it may then say nothing. A busy one takes seconds to start a container.
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// The same while it works on an image. It writes out a whole export before it sends the first byte.
 pub(super) const IMAGE_PATIENCE: Duration = Duration::from_secs(1800);
 const MAX_DOCUMENT_LEN: usize = 8 << 20;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Engine {
     #[serde(with = "os_text")]
     socket: PathBuf,
+}
+
+impl Stored for Engine {
+    const VERSION: u32 = 1;
 }
 
 impl Engine {
@@ -58,6 +67,26 @@ impl Engine {
         Ok(Self { socket: socket.into() })
     }
 
+    /// Without `DOCKER_HOST`, a sandbox stays on the engine that it last ran on. Whoever wakes it, such as
+    /// another sandbox that mounts it, may know nothing of Docker.
+    pub(super) fn for_sandbox(dir: &Path) -> Result<Self> {
+        let path = dir.join(RECORD);
+        // If it cannot be read, the sandbox is no worse off than a new one.
+        let last = stored::load::<Self>(&path).ok().flatten();
+        let is_named = env::var_os(VARIABLE).is_some_and(|host| !host.is_empty());
+        let engine = last.clone().filter(|_| !is_named).map_or_else(Self::chosen, Ok)?;
+        if is_named && last.as_ref() != Some(&engine) {
+            stored::save(&path, &engine, false)?;
+        }
+        Ok(engine)
+    }
+
+    /// Finds an engine that is missing or stuck quickly, before anything is asked of it.
+    pub(super) async fn answering(self) -> Result<Self> {
+        self.send(Request::get("/_ping"), "", PING_PATIENCE).await?;
+        Ok(self)
+    }
+
     pub(super) fn socket(&self) -> &Path {
         &self.socket
     }
@@ -72,13 +101,17 @@ impl Engine {
 
     pub(super) async fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
         let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json");
-        self.send(request, body.map(Value::to_string).unwrap_or_default()).await?.document().await
+        self.send(request, body.map(Value::to_string).unwrap_or_default(), PATIENCE).await?.document().await
     }
 
     /// Returns once the engine has agreed. Its refusal is an error of the kind that its status says.
-    pub(super) async fn send(&self, request: Builder, body: impl Into<Bytes>) -> Result<Reply> {
+    pub(super) async fn send(
+        &self,
+        request: Builder,
+        body: impl Into<Bytes>,
+        patience: Duration,
+    ) -> Result<Reply> {
         let request = request.header(HOST, "docker").body(Full::new(body.into())).map_err(broken)?;
-        let is_export = request.uri().path().ends_with("/get");
         let exchange = async {
             let stream = UnixStream::connect(&self.socket).await.map_err(|error| self.unreachable(error))?;
             let (mut sender, connection) =
@@ -90,7 +123,6 @@ impl Engine {
                 Reply { body: response.into_body(), _connection: connection },
             ))
         };
-        let patience = if is_export { IMAGE_PATIENCE } else { PATIENCE };
         let (status, reply) = timeout(patience, exchange).await.map_err(|_| silent())??;
         if status.is_success() {
             return Ok(reply);

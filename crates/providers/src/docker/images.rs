@@ -15,7 +15,7 @@ use sandmount_spec::{Context, ErrorKind, Result};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::engine::{self, Engine, Reply, escape};
+use super::engine::{Engine, IMAGE_PATIENCE, Reply, escape};
 use crate::images::{Hold, Image, ImageName, Images, OnProgress, Progress};
 
 pub(super) async fn resolve(
@@ -23,10 +23,11 @@ pub(super) async fn resolve(
     stored: &Images,
     on_progress: OnProgress<'_>,
 ) -> Result<(Image, Hold)> {
-    let (engine, parsed) = (Engine::chosen()?, ImageName::parse(name)?);
+    let parsed = ImageName::parse(name)?;
     if stored.has(&parsed)? {
         return stored.resolve(name, on_progress).await;
     }
+    let engine = Engine::chosen()?.answering().await?;
     // As it was typed, it may also be an image's id.
     let inspect = format!("/images/{}/json", escape(name));
     let found = match engine.get(&inspect).await {
@@ -49,7 +50,7 @@ pub(super) async fn resolve(
     let path = format!("/images/{}/get", escape(found["Id"].as_str().unwrap_or(name)));
     let runtime = Handle::current();
     let export = move || {
-        let reply = runtime.block_on(engine.send(Request::get(path), ""))?;
+        let reply = runtime.block_on(engine.send(Request::get(path), "", IMAGE_PATIENCE))?;
         Ok(Export { reply, runtime, chunk: Bytes::new() })
     };
     let borrowed = stored.borrow(&parsed, &config, export).await;
@@ -63,7 +64,7 @@ async fn pull(engine: &Engine, name: &ImageName, on_progress: OnProgress<'_>) ->
             login.into_iter().fold(request, |request, login| request.header("X-Registry-Auth", login));
         let mut layers = Layers::default();
         engine
-            .send(request, "")
+            .send(request, "", IMAGE_PATIENCE)
             .await?
             .follow(|report| layers.note(report).into_iter().for_each(on_progress))
             .await
@@ -125,7 +126,7 @@ struct Export {
 impl Read for Export {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.is_empty() {
-            match self.runtime.block_on(self.reply.chunk(engine::IMAGE_PATIENCE)).map_err(io::Error::other)? {
+            match self.runtime.block_on(self.reply.chunk(IMAGE_PATIENCE)).map_err(io::Error::other)? {
                 Some(chunk) => self.chunk = chunk,
                 None => return Ok(0),
             }

@@ -11,7 +11,7 @@ use sandmount_spec::text::printable;
 use sandmount_spec::{Context, Error, ErrorKind, Result, Usage};
 use tokio::time::timeout;
 
-use super::engine::{Engine, Reply};
+use super::engine::{Engine, PATIENCE, Reply};
 use super::record::{self, Container};
 use super::{create, requirements};
 use crate::container::{Base, Contained, Door};
@@ -27,7 +27,7 @@ pub(super) struct DockerMachine {
 
 impl DockerMachine {
     pub(super) async fn start(boot: &Boot<'_>) -> Result<Self> {
-        let mut container = Container::plan(Engine::chosen()?, boot.name)?;
+        let mut container = Container::plan(Engine::for_sandbox(boot.dir)?.answering().await?, boot.name)?;
         match launch(&mut container, boot).await {
             Ok(inside) => Ok(Self { container, inside, is_frozen: AtomicBool::new(false) }),
             Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
@@ -49,7 +49,8 @@ async fn launch(container: &mut Container, boot: &Boot<'_>) -> Result<Contained>
     let door = Door::open(&path)?;
     create::create(container, boot, &path).await.context("cannot create the container")?;
     let (engine, attach) = (&container.engine, container.path("/attach?stream=true&stderr=true"));
-    let output = engine.send(Request::post(attach), "").await.context("cannot attach to the container")?;
+    let output =
+        engine.send(Request::post(attach), "", PATIENCE).await.context("cannot attach to the container")?;
 
     // Pid 1 is running well before the engine says so.
     let start =
@@ -138,8 +139,13 @@ impl Machine for DockerMachine {
 
     async fn exited(&self) {
         // On cgroup v1 a frozen process does not even die, and anyone may have frozen the container.
-        let mut patience = Duration::from_secs(u64::from(!self.is_frozen.load(Ordering::Relaxed)));
+        let is_frozen = self.is_frozen.load(Ordering::Relaxed);
+        let mut patience = if is_frozen { Duration::ZERO } else { Duration::from_secs(1) };
         while timeout(patience, self.inside.exited()).await.is_err() {
+            if is_frozen && self.container.engine.is_down().await {
+                // It will never run again, and the engine removes it when it starts.
+                return;
+            }
             // It fails if the container is not frozen, or no longer there.
             let _ = timeout(Duration::from_secs(10), self.call("/unpause")).await;
             patience = Duration::from_secs(1);

@@ -1,17 +1,14 @@
 //! What this provider needs of the engine and the machine, and the fix for each thing that is missing.
 
-use std::time::Duration;
-
 use rustix::fs::{Access, access};
 use sandmount_spec::text::printable;
 use sandmount_spec::{Error, ErrorKind, Result};
 use serde_json::Value;
 
-use super::engine::{self, Engine};
+use super::engine::Engine;
 use crate::{Check, container};
 
 const ENGINE: &str = "docker engine";
-const PATIENCE: Duration = Duration::from_secs(10);
 /// Those that give a container a kernel of its own, where nothing on the host can reach its mounts.
 const OTHER_KERNELS: &[&str] = &["runsc", "kata"];
 
@@ -19,7 +16,7 @@ pub(super) async fn checks(is_asked: bool) -> Vec<Check> {
     if !is_asked {
         return vec![Check::new(ENGINE, true, Engine::chosen().and_then(|engine| look_for(&engine)))];
     }
-    let info = async { describe(&Engine::chosen()?).await }.await;
+    let info = async { Engine::chosen()?.answering().await?.get("/info").await }.await;
     let mut checks = vec![Check::new(ENGINE, true, info.clone().and_then(|info| judge(&info)))];
     checks.extend(container::checks());
     let Ok(info) = info else { return checks };
@@ -37,10 +34,6 @@ pub(super) async fn checks(is_asked: bool) -> Vec<Check> {
 fn look_for(engine: &Engine) -> Result<String> {
     access(engine.socket(), Access::WRITE_OK).map_err(|errno| engine.unreachable(errno.into()))?;
     Ok(format!("you may use {}; `sandmount doctor --provider docker` tries it", engine.socket().display()))
-}
-
-async fn describe(engine: &Engine) -> Result<Value> {
-    tokio::time::timeout(PATIENCE, engine.get("/info")).await.map_err(|_| engine::silent())?
 }
 
 /// The supervisor works in the container's namespaces, so the two must share a kernel and its user ids.
@@ -71,7 +64,7 @@ fn judge(info: &Value) -> Result<String> {
 
 /// Replaces a failure to start with its reason, if the kind of engine accounts for it.
 pub(super) async fn explain(engine: &Engine, error: Error) -> Error {
-    match describe(engine).await.map(|info| judge(&info)) {
+    match engine.get("/info").await.map(|info| judge(&info)) {
         Ok(Err(reason)) => reason,
         Ok(Ok(_)) if format!("{error:#}").contains("bind source path does not exist") => error.with_hint(
             "the engine must see sandmount's executable and SANDMOUNT_HOME at the same paths as sandmount does",

@@ -1,13 +1,11 @@
 //! However a container or its supervisor ends, the status is true, no write is lost, and no container is left.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::io::Read;
 use std::process::Stdio;
-use std::sync::mpsc;
-use std::thread;
 
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
+use super::relay::Relay;
 use super::{Engine, host, run};
 use crate::common::Ran;
 use crate::conformance::create;
@@ -89,41 +87,15 @@ fn a_frozen_container_whose_supervisor_was_killed_is_found_again() {
     }
 }
 
-/// Passes requests on to the engine, but for the first that has `word`. That one's connection comes out here.
-fn hold_back(listener: UnixListener, word: &'static str) -> mpsc::Receiver<UnixStream> {
-    let (tell, held) = mpsc::channel();
-    thread::spawn(move || {
-        let mut tell = Some(tell);
-        for caller in listener.incoming().flatten() {
-            let (mut requests, mut line) = (BufReader::new(caller.try_clone().unwrap()), String::new());
-            requests.read_line(&mut line).unwrap();
-            if let Some(tell) = tell.take_if(|_| line.contains(word)) {
-                tell.send(caller).unwrap();
-                continue;
-            }
-            thread::spawn(move || {
-                let mut engine = UnixStream::connect(Engine::shared().socket()).unwrap();
-                engine.write_all(line.as_bytes()).unwrap();
-                let (mut replies, mut caller) = (engine.try_clone().unwrap(), caller);
-                thread::spawn(move || io::copy(&mut replies, &mut caller));
-                io::copy(&mut requests, &mut engine)
-            });
-        }
-    });
-    held
-}
-
 #[test]
 fn prune_removes_the_container_of_a_run_that_was_killed_while_it_started() {
     // Before the container is made, and when it is made and not yet started.
     for (word, made) in [("/containers/create", 0), ("/start", 1)] {
         let Some(host) = host() else { return };
-        let (engine, socket) = (Engine::shared(), host.path("engine.sock"));
-        let held = hold_back(UnixListener::bind(&socket).unwrap(), word);
+        let (engine, relay) = (Engine::shared(), Relay::holding(&host, word));
         let mut command = host.command(&["run", "--provider", "docker", "--name", "cut", "--", "true"]);
-        let mut starting =
-            command.env("DOCKER_HOST", format!("unix://{}", socket.display())).spawn().unwrap();
-        let _unanswered = held.recv().unwrap();
+        let mut starting = command.env("DOCKER_HOST", &relay.address).spawn().unwrap();
+        let _unanswered = relay.held.recv().unwrap();
         starting.kill().and_then(|()| starting.wait()).unwrap();
         assert_eq!(engine.containers(&host).len(), made);
         let record = std::fs::read_to_string(host.state().join("sandboxes/cut/container.json")).unwrap();

@@ -79,6 +79,14 @@ fn an_engine_that_is_out_of_reach_is_named_with_the_fix() {
 }
 
 #[test]
+fn an_engine_that_says_nothing_is_given_up_on() {
+    let Some(host) = host() else { return };
+    let _mute = UnixListener::bind(host.path("mute.sock")).unwrap();
+    at(&host, &address(&host.path("mute.sock")), RUN).fails(125, "the Docker engine does not answer");
+    assert!(host.sandbox_folders().is_empty());
+}
+
+#[test]
 fn an_engine_that_cannot_serve_is_refused_by_its_kind() {
     let Some(host) = host() else { return };
     let kinds = [
@@ -99,7 +107,11 @@ fn an_engine_that_cannot_serve_is_refused_by_its_kind() {
         thread::spawn(move || {
             for mut caller in listener.incoming().flatten() {
                 let request = BufReader::new(&caller).lines().next().and_then(Result::ok).unwrap_or_default();
-                let status = if request.starts_with("GET /info ") { 200 } else { 404 };
+                let status = if ["GET /info ", "GET /_ping "].iter().any(|it| request.starts_with(it)) {
+                    200
+                } else {
+                    404
+                };
                 let info = info.to_string();
                 let _ = write!(caller, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\n\r\n{info}", info.len());
                 thread::spawn(move || std::io::copy(&mut caller, &mut std::io::sink()));
@@ -107,6 +119,18 @@ fn an_engine_that_cannot_serve_is_refused_by_its_kind() {
         });
         assert_refused(&host, &address(&socket), words);
     }
+}
+
+#[test]
+fn a_sandbox_wakes_on_its_own_engine_for_a_caller_who_names_none() {
+    let Some(host) = host() else { return };
+    let name = host.create(&["--provider", "docker"]);
+    host.sandmount(&["hibernate", &name]).ok();
+    // The usual socket is hidden, so that a fault here cannot reach the machine's own engine.
+    let script = r#"mount -t tmpfs hidden /var/run && exec "$SANDMOUNT_BIN" wake "$0""#;
+    Ran::of(host.program("unshare").args(["--mount", "sh", "-c", script, &name]).env_remove("DOCKER_HOST"))
+        .ok();
+    Engine::shared().only_container(&host);
 }
 
 #[test]
@@ -123,6 +147,10 @@ fn a_sandbox_comes_back_after_its_engine_is_stopped_or_killed() {
     at(&host, &engine.0, &["create", "--provider", "docker", "--name", "kept"]).ok();
     for signal in [Signal::TERM, Signal::KILL] {
         exec("echo >> f").ok();
+        if signal == Signal::KILL {
+            at(&host, &engine.0, &["create", "--provider", "docker", "--name", "frozen"]).ok();
+            host.sandmount(&["pause", "frozen"]).ok();
+        }
         fs::write(&hold, "").unwrap();
         let dockerd = socket_peercred(UnixStream::connect(engine.socket()).unwrap()).unwrap().pid;
         kill_process(dockerd, signal).unwrap();
@@ -130,6 +158,7 @@ fn a_sandbox_comes_back_after_its_engine_is_stopped_or_killed() {
         if signal == Signal::KILL {
             // Its containers run on, and a command does not pass through it.
             exec("true").ok();
+            host.sandmount(&["rm", "frozen"]).ok();
         } else {
             wait_for("it to be found dead", || (host.status("kept") == "failed").then_some(()));
             exec("true").fails(125, "cannot reach the Docker engine");

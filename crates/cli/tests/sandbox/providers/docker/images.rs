@@ -1,10 +1,13 @@
 //! The engine's images, and sandmount's own. Every name has a registry in it, so that none leads to Docker Hub.
 
 use std::fs;
+use std::net::TcpListener;
 use std::process::Stdio;
 
+use sandmount::{ErrorKind, Reach, SandboxSpec};
 use sandmount_testkit::free_port;
 
+use super::relay::Relay;
 use super::{Engine, both_hosts, host, run};
 use crate::common::{Host, Ran};
 use crate::images::registry::{Registry, busybox_root};
@@ -73,6 +76,50 @@ fn the_engine_pulls_what_it_lacks_with_the_users_login() {
     drop(registry);
     Engine::shared().docker(&["image", "inspect", image]);
     run(&host, &["--image", image, "-u", "root"], "rm /srv/kept").ok();
+}
+
+#[tokio::test]
+async fn a_servers_caller_gets_the_engines_images_and_cannot_make_it_pull() {
+    let Some(host) = host() else { return };
+    let Some(()) = busybox_root(&host, "root") else { return };
+    import(&host, "root", "localhost/offered:1", &[]);
+    let client = host.client().for_callers(Vec::new(), Reach::Public(Vec::new())).unwrap();
+    let create = |image: &str| {
+        let mut spec = SandboxSpec::new();
+        (spec.provider, spec.image) = (Some("docker".into()), Some(image.into()));
+        client.create(spec)
+    };
+    create("localhost/offered:1").await.unwrap();
+
+    let private = TcpListener::bind("127.0.0.1:0").unwrap();
+    private.set_nonblocking(true).unwrap();
+    let refused = create(&format!("{}/app:1", private.local_addr().unwrap())).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Permission, "{refused:#}");
+    assert!(private.accept().is_err());
+}
+
+#[test]
+fn an_export_may_be_an_oci_layout_and_must_have_every_layer() {
+    let Some(host) = host() else { return };
+    let Some(()) = busybox_root(&host, "root") else { return };
+    import(&host, "root", "localhost/newer:1", &[]);
+    // As from Docker 25 on, and with containerd's store, which keeps layers compressed.
+    let script = r#"mkdir -p layout/blobs/sha256; gzip -1 < image.tar > layer; echo '{"schemaVersion": 2}' > manifest
+        for blob in manifest layer; do
+            cp $blob layout/blobs/sha256/$(sha256sum < $blob | cut -c 1-64); tar -cf with-$blob.tar -C layout blobs
+        done"#;
+    Ran::of(host.program("sh").args(["-ec", script])).ok();
+    let run_with = |export: &[u8]| {
+        let _ = fs::remove_file(host.path("relay.sock"));
+        let args = ["run", "--provider", "docker", "--image", "localhost/newer:1", "--", "ls", "/bin/sh"];
+        Relay::holding(&host, "/get ").answer(&host, &args, export)
+    };
+    let [partial, whole] =
+        ["with-manifest.tar", "with-layer.tar"].map(|file| fs::read(host.path(file)).unwrap());
+    run_with(&partial).fails(125, "is missing");
+    run_with(&whole[..whole.len() / 2]).fails(125, "cannot use the engine's image");
+    assert_eq!(layer_count(&host), 0);
+    assert_eq!(run_with(&whole).ok(), "/bin/sh\n");
 }
 
 #[test]

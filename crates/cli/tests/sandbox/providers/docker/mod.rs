@@ -3,6 +3,7 @@
 mod endings;
 mod engines;
 mod images;
+mod relay;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -14,6 +15,7 @@ use std::process::Command;
 use sandmount_testkit::{Bucket, wait_for};
 use serde_json::{Value, json};
 
+use self::relay::Relay;
 use crate::common::{Host, Ran};
 use crate::conformance::create;
 
@@ -169,6 +171,20 @@ fn the_engine_enforces_the_limits_and_the_agent_outlives_them() {
         host.sandmount(&["rm", &name]).ok();
         assert_eq!(run(&host, &["--memory", "8M", "--pids", "4"], "echo least").ok(), "least\n");
     }
+}
+
+#[test]
+fn a_limit_that_the_engine_would_drop_is_refused() {
+    let Some(host) = host() else { return };
+    let warning = "Your kernel does not support CPU CFS scheduler. CPU period/quota discarded.";
+    let args = ["run", "--provider", "docker", "--cpus", "1", "--", "echo", "ran"];
+    let ran = Relay::holding(&host, "/update").answer(
+        &host,
+        &args,
+        json!({"Warnings": [warning]}).to_string().as_bytes(),
+    );
+    assert_eq!(ran.fails(125, warning).stdout, "");
+    assert!(Engine::shared().containers(&host).is_empty());
 }
 
 #[test]
