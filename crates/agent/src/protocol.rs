@@ -42,6 +42,11 @@ pub struct User {
 pub enum Call {
     /// Answered by `Result<()>` once it has started. [`Input`] and [`Output`] follow, between data frames.
     Exec(Command),
+    /// As `Exec`, for a command whose caller can send [`Input::Leave`].
+    Lasting(Command),
+    /// Goes on with the command that was left under this key. Answered by `Result<usize>`: how many chunks
+    /// of input it has yet to take.
+    Rejoin(u32),
     /// Answered by [`FileReply`] messages and data frames, up to a `Done` or an error.
     File(#[serde(with = "os_text")] PathBuf, FileCall),
     /// Answered by `Result<Vec<Found>>` messages, up to an empty one or an error.
@@ -67,6 +72,8 @@ pub enum Input {
     Resize(TerminalSize),
     /// Nobody is reading this stream any more, so writing to it is to fail.
     CloseOutput(OutputStream),
+    /// Ends the call but not the command, which waits under this key. Only for [`Call::Lasting`].
+    Leave(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -37,12 +37,21 @@ impl Running {
     /// Waits for the start of the command that was called on `channel`.
     pub async fn started(mut channel: Channel) -> Result<Self> {
         channel.reader.reply::<()>().await?;
-        let shared =
-            Shared { writer: Mutex::new(Some(channel.writer)), window: Semaphore::new(INPUT_WINDOW) };
+        Ok(Self::new(channel, INPUT_WINDOW))
+    }
+
+    /// The same after a [`crate::Call::Rejoin`].
+    pub async fn rejoined(mut channel: Channel) -> Result<Self> {
+        let untaken = channel.reader.reply().await?;
+        Ok(Self::new(channel, INPUT_WINDOW.saturating_sub(untaken)))
+    }
+
+    fn new(channel: Channel, window: usize) -> Self {
+        let shared = Shared { writer: Mutex::new(Some(channel.writer)), window: Semaphore::new(window) };
         let control = Control(Arc::new(shared));
         let (sender, events) = mpsc::channel(4);
         let pump = tokio::spawn(pump(channel.reader, sender, control.clone()));
-        Ok(Self { events, control, pump })
+        Self { events, control, pump }
     }
 
     /// The next event. It is safe to cancel.

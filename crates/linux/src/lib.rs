@@ -6,6 +6,7 @@ pub mod accounts;
 pub mod cgroup;
 pub mod command;
 pub mod descriptors;
+pub mod guest;
 pub mod identity;
 pub mod mount;
 pub mod namespace;

@@ -1,11 +1,12 @@
 //! A network device whose packets a process reads and writes, as the default route of this namespace.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::process::Pid;
 
 use crate::checked;
 
@@ -33,13 +34,39 @@ impl Device {
         // SAFETY: this request reads and writes one `ifreq`.
         checked(unsafe { libc::ioctl(driver.as_fd().as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
 
+        let device = Self::find()?;
+        device.raise(MTU).map(|()| device)
+    }
+
+    /// The device that this namespace has already, such as a virtual machine's.
+    pub fn find() -> io::Result<Self> {
         let netlink = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-        let device = Self { index: net::netdevice::name_to_index(&netlink, NAME)?.to_ne_bytes(), netlink };
+        Ok(Self { index: net::netdevice::name_to_index(&netlink, NAME)?.to_ne_bytes(), netlink })
+    }
+
+    fn raise(&self, mtu: u32) -> io::Result<()> {
         // An `ifinfomsg`: no family or type, the device, the flags, and which of them to change.
         let up = libc::IFF_UP.to_ne_bytes();
-        let link = [[0; 4], device.index, up, up];
-        device.request(libc::RTM_SETLINK, link.as_flattened(), libc::IFLA_MTU, &MTU.to_ne_bytes())?;
-        Ok(device)
+        let link = [[0; 4], self.index, up, up];
+        self.request(libc::RTM_SETLINK, link.as_flattened(), libc::IFLA_MTU, &mtu.to_ne_bytes())
+    }
+
+    /// Moves the device to the network namespace of a process.
+    pub fn give_to(self, process: Pid) -> io::Result<()> {
+        let (link, pid) = ([[0; 4], self.index, [0; 4], [0; 4]], process.as_raw_pid().to_ne_bytes());
+        self.request(libc::RTM_SETLINK, link.as_flattened(), libc::IFLA_NET_NS_PID, &pid)
+    }
+
+    /// Raises an Ethernet device with an address in a /24, and routes all else through a neighbour there.
+    pub fn route_through(&self, address: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
+        const ETHERNET_MTU: u32 = 1500;
+        self.raise(ETHERNET_MTU)?;
+        let family = libc::AF_INET as u8;
+        let own = [[family, 24, 0, 0], self.index];
+        self.request(libc::RTM_NEWADDR, own.as_flattened(), libc::IFA_LOCAL, &address.octets())?;
+        let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
+        let route = [[family, 0, 0, 0], kind, [0; 4]];
+        self.request(libc::RTM_NEWROUTE, route.as_flattened(), libc::RTA_GATEWAY, &gateway.octets())
     }
 
     /// Gives the device one address, and routes every other of that family through it.

@@ -6,12 +6,15 @@ mod docker;
 pub mod egress;
 mod features;
 pub mod images;
+mod keeper;
 pub mod kubernetes;
+pub mod microvm;
 pub mod native;
 mod provider;
 pub mod stored;
 pub mod tree;
 
 pub use features::Feature;
+pub use keeper::Keeper;
 pub use native::container;
 pub use provider::*;

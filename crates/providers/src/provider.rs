@@ -9,19 +9,20 @@ use async_trait::async_trait;
 use sandmount_agent::Link;
 use sandmount_agent::protocol::User;
 use sandmount_spec::text::choose;
-use sandmount_spec::{Name, Result, SandboxPath, SandboxSpec, Usage, os_text};
+use sandmount_spec::{Error, ErrorKind, Name, Result, SandboxPath, SandboxSpec, Usage, os_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Feature;
 use crate::docker::Docker;
 use crate::images::{Hold, Image, Images, OnProgress};
 use crate::kubernetes::Kubernetes;
+use crate::microvm::MicroVm;
 use crate::native::Native;
+use crate::{Feature, Keeper};
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
-pub const PROVIDERS: &[&dyn Provider] = &[&Native, &Docker, &Kubernetes];
+pub const PROVIDERS: &[&dyn Provider] = &[&Native, &MicroVm, &Docker, &Kubernetes];
 
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
     let named: Vec<_> = PROVIDERS.iter().map(|provider| (provider.name(), *provider)).collect();
@@ -99,6 +100,10 @@ pub struct Boot<'a> {
     pub executable: &'a Executable,
     /// Host folders that no mount may show.
     pub private: &'a [PathBuf],
+    /// A folder for what can be made again. It may not exist.
+    pub cache: &'a Path,
+    /// Start the machine that its [`Keeper`] saved, or fail.
+    pub restore: bool,
 }
 
 /// A running sandbox. Dropping it kills it.
@@ -116,6 +121,10 @@ pub trait Machine: Send + Sync {
     /// Gets ready to change its mounts.
     fn placer(&self) -> Result<Box<dyn Placer>>;
 
+    fn keeper(&self) -> Option<&dyn Keeper> {
+        None
+    }
+
     /// Stops or continues every process of the workload.
     async fn set_frozen(&self, frozen: bool) -> Result<()>;
 
@@ -129,6 +138,11 @@ pub trait Machine: Send + Sync {
     /// Says that its files are about to be removed and that no store is mounted, so that nothing depends on
     /// when its mounts go. They may then last until the machine is dropped.
     fn doom(&self) {}
+
+    /// Why its link has closed, when nobody killed it.
+    async fn failure(&self) -> Error {
+        Error::new(ErrorKind::Unavailable, "the sandbox's pid 1 ended unexpectedly")
+    }
 
     /// Kills every process.
     fn kill(&self);
@@ -149,13 +163,18 @@ pub trait Placer: Send {
     /// Returns the mount's id, and for a store, the FUSE device to serve it on.
     async fn attach(&mut self, path: &SandboxPath, what: Attachment) -> Result<(MountId, Option<OwnedFd>)>;
 
+    /// Says that a store's device is being served.
+    async fn served(&mut self, _id: MountId) -> Result<()> {
+        Ok(())
+    }
+
     async fn detach(&mut self, id: MountId) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountId(pub(crate) u64);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Attachment {
     /// A host folder or file, whose path has no links in it.
     Host {

@@ -1,10 +1,11 @@
 //! Finds out what this machine can do, by trying it where that is cheap.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use futures_util::future::join_all;
 use sandmount_providers::{Check, DEFAULT_PROVIDER, Feature, PROVIDERS};
-use sandmount_spec::{Command, Error, ErrorKind, Result, SandboxSpec};
+use sandmount_spec::{Command, Error, ErrorKind, Limits, Result, SandboxSpec};
 
 use crate::Client;
 
@@ -33,6 +34,16 @@ impl Client {
             checks.push(self.try_out(provider.name()).await);
         }
         Ok(checks)
+    }
+
+    /// Boots and saves the guest that `microvm` sandboxes with these limits start from, unless that is done.
+    /// Otherwise the first of them does it. Returns the folder that has it.
+    pub async fn prepare_microvm(&self, limits: Limits) -> Result<PathBuf> {
+        let mut spec = SandboxSpec::new();
+        spec.limits = limits;
+        spec.validate()?;
+        self.home.make_cache()?;
+        sandmount_providers::microvm::prepare(&self.executable()?, self.home.cache(), &limits).await
     }
 
     async fn try_out(&self, provider: &str) -> Check {

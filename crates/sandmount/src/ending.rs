@@ -24,17 +24,30 @@ pub struct Closed {
     pub removed: bool,
     /// The changes that wait to be applied or discarded. They keep a sandbox.
     pub staged_changes: u64,
+    /// It is hibernated with its processes, which go on when it wakes.
+    #[serde(default)]
+    pub processes_kept: bool,
     /// What came home from its repository, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub synced: Option<Synced>,
 }
 
+/// What became of a sandbox that was hibernated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Hibernated {
+    /// Its processes go on when it wakes. Otherwise they have ended.
+    pub processes_kept: bool,
+}
+
 impl Sandbox {
-    /// Sends its writes to their stores, and ends its processes. Its files and mounts are kept.
+    /// Sends its writes to their stores, and stops it. Its files and mounts are kept, and its processes too
+    /// where the provider can.
     ///
     /// If the writes cannot be sent, it goes on running.
-    pub async fn hibernate(&self) -> Result<()> {
-        self.end(Ending::Hibernate).await.map(drop)
+    pub async fn hibernate(&self) -> Result<Hibernated> {
+        let closed = self.end(Ending::Hibernate).await?;
+        Ok(Hibernated { processes_kept: closed.processes_kept })
     }
 
     /// Ends it as `sandmount run` does: brings its commits home, sends its writes and removes it.
@@ -87,7 +100,7 @@ impl Sandbox {
                 let _ = match info.status {
                     Status::Running => Ok(()),
                     Status::Paused => self.pause().await,
-                    _ => self.hibernate().await,
+                    _ => self.hibernate().await.map(drop),
                 };
                 Err(self.kept_for(error))
             }
@@ -175,8 +188,9 @@ impl Sandbox {
         let stopped = Stopped::new(self, &lease, &record);
         stopped.flush(ending, mounts).await.map_err(|failure| unsent_hint(failure, self.name()))?;
         let staged_changes = changes::staged_at(ending, &stopped.stores, &record).await?;
-        let closed =
-            Closed { removed: ending.removes(&record) && staged_changes == 0, staged_changes, synced: None };
+        let removed = ending.removes(&record) && staged_changes == 0;
+        let processes_kept = record.processes_kept && !removed;
+        let closed = Closed { removed, staged_changes, processes_kept, synced: None };
         let told = stopped.stores.tell_conflicts(mounts);
         if closed.removed {
             start::remove(&self.client, &lease, record.clone(), ending).await?;

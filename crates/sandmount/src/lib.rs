@@ -60,7 +60,7 @@ pub use crate::changes::{Applied, ApplyOptions, Change, Changes, Diff, Discarded
 pub use crate::client::Client;
 pub use crate::code::{Cell, Code, CodeError, CodeResult, Execution, Interpreters, Language};
 pub use crate::context::{MountContext, SandboxContext};
-pub use crate::ending::Closed;
+pub use crate::ending::{Closed, Hibernated};
 pub use crate::exec::{Child, Control, Exec};
 pub use crate::files::{CopyProgress, FileAttributes, Files};
 pub use crate::git::{Commit, Saved, Synced};
@@ -100,7 +100,8 @@ pub mod internal {
             crate::supervisor::daemon::ARGUMENT => Some(crate::supervisor::daemon::main),
             kubernetes::inside::SIDECAR => Some(crate::cluster::sidecar::main),
             kubernetes::inside::INSTALL => Some(kubernetes::inside::install),
-            _ => sandmount_providers::native::program(argument),
+            _ => sandmount_providers::native::program(argument)
+                .or_else(|| sandmount_providers::microvm::program(argument)),
         }
     }
 }

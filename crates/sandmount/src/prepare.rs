@@ -34,6 +34,8 @@ pub(crate) fn record(home: &Home, spec: SandboxSpec, image: Image) -> Result<Rec
         untold: Vec::new(),
         disposable: false,
         failure: None,
+        processes_kept: false,
+        processes_lost: None,
     })
 }
 

@@ -12,7 +12,7 @@ use crate::state::{Callers, Home, make_private};
 use crate::{Client, Sandbox, blocking};
 
 /// The providers that spend nothing of the user's beyond this machine, and need no daemon's authority.
-pub const PROVIDERS_WITHOUT_ACCOUNTS: &[&str] = &["native"];
+pub const PROVIDERS_WITHOUT_ACCOUNTS: &[&str] = &["native", "microvm"];
 
 pub fn check_provider(name: &str) -> Result<()> {
     sandmount_providers::provider(Some(name)).map(drop)

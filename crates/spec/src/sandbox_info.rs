@@ -38,6 +38,12 @@ pub struct SandboxInfo {
     /// Why it failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// It is hibernated with its processes, which go on when it wakes.
+    #[serde(default)]
+    pub processes_kept: bool,
+    /// Why its last hibernation did not keep its processes after all, on a provider that can.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub processes_lost: Option<String>,
     pub provider: String,
     pub image: String,
     #[serde(with = "rfc3339")]
@@ -70,6 +76,8 @@ impl SandboxInfo {
             name,
             status,
             reason: None,
+            processes_kept: false,
+            processes_lost: None,
             provider: spec.provider.clone().unwrap_or_default(),
             image: spec.image.clone().unwrap_or_default(),
             created_at,

@@ -25,6 +25,8 @@ export interface SandboxInfo {
   name: string;
   status: "starting" | "running" | "paused" | "hibernating" | "hibernated" | "removing" | "failed";
   reason?: string;
+  processesKept: boolean;
+  processesLost?: string;
   provider: string;
   image: string;
   createdAt: string;

@@ -173,6 +173,7 @@ impl Session {
                     self.family.signal_group(Signal::HUP)
                 }
                 Frame::Message(Input::CloseOutput(stream)) => self.unwanted[stream as usize - 1].notify_one(),
+                Frame::Message(Input::Leave(_)) => {}
             }
         }
     }

@@ -47,7 +47,8 @@ pub(super) fn launch(agent: &Agent, command: &Command) -> Result<Launch> {
     }
     // The workload may have removed it. If it cannot be made, entering it fails below.
     let _ = agent.provide(&agent.settings.workdir, &agent.user);
-    let env = environment(agent, &user, command);
+    let renewed = agent.lasting.env();
+    let env = environment(agent, renewed.as_deref().unwrap_or(&agent.settings.env), &user, command);
     let dir = agent.settings.workdir.join(command.dir.as_ref().map_or(OsStr::new(""), |dir| &dir.0));
     let (ours, theirs) =
         command.terminal.map_or_else(pipes, terminal).context("cannot make the command's streams")?;
@@ -128,7 +129,12 @@ fn refusal(program: &Path, error: &io::Error) -> Launch {
     Launch::Refused(Exit::with_code(code), message)
 }
 
-fn environment<'a>(agent: &'a Agent, user: &User, command: &'a Command) -> BTreeMap<&'a str, OsString> {
+fn environment<'a>(
+    agent: &Agent,
+    shared: &'a BTreeMap<String, String>,
+    user: &User,
+    command: &'a Command,
+) -> BTreeMap<&'a str, OsString> {
     let mut env = BTreeMap::from([
         ("PATH", PATH.into()),
         ("HOME", user.home.clone().into()),
@@ -145,9 +151,7 @@ fn environment<'a>(agent: &'a Agent, user: &User, command: &'a Command) -> BTree
     if command.terminal.is_some() {
         env.insert("TERM", "xterm-256color".into());
     }
-    env.extend(
-        agent.settings.env.iter().chain(&command.env).map(|(key, value)| (key.as_str(), value.into())),
-    );
+    env.extend(shared.iter().chain(&command.env).map(|(key, value)| (key.as_str(), value.into())));
     env
 }
 

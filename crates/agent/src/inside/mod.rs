@@ -3,6 +3,7 @@
 mod children;
 mod exec;
 mod files;
+mod lasting;
 mod launch;
 mod mount_point;
 mod oom_score;
@@ -41,6 +42,7 @@ pub struct Agent {
     identities: Identities,
     children: Children,
     folders: store::Folders,
+    lasting: lasting::Lasting,
     proxy: Option<std::net::TcpListener>,
     cgroups: Vec<OwnedFd>,
 }
@@ -57,6 +59,7 @@ impl Agent {
             identities,
             children: Children::default(),
             folders: store::Folders::default(),
+            lasting: lasting::Lasting::default(),
             proxy,
             cgroups: Vec::new(),
         };
@@ -111,6 +114,8 @@ impl Agent {
     async fn answer(self: Arc<Self>, mut channel: Channel) -> Result<()> {
         match channel.reader.message().await? {
             Call::Exec(command) => return exec::run(self, command, channel).await,
+            Call::Lasting(command) => return lasting::start(self, command, channel).await,
+            Call::Rejoin(key) => return lasting::rejoin(&self, key, channel).await,
             Call::File(path, call) => return files::answer(self, path, call, channel).await,
             Call::Search(search) => return search::answer(self, search, channel).await,
             Call::Store(path, call) => return store::answer(self, path, call, channel).await,

@@ -97,6 +97,8 @@ fn fields(info: &SandboxInfo) -> Vec<(&'static str, String)> {
             "processes",
             used(usage.pids.map(|pids| pids.to_string()), limits.pids.map(|pids| pids.to_string())),
         ),
+        ("processes kept", joined(info.processes_kept.then_some("yes"))),
+        ("processes lost", joined(&info.processes_lost)),
         ("network", info.network.to_string()),
         ("allowed hosts", joined(&info.allow_hosts)),
         ("refused hosts", joined(&info.refused_hosts)),

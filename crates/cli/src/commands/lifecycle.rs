@@ -124,6 +124,7 @@ impl Target {
         change(&sandbox).await?;
         self.format.print(sandbox.info().await?, |info| {
             warn_of_failed_mounts(&info);
+            info.processes_lost.iter().for_each(|why| report::note(format!("{why}; its files are kept")));
             Ok(())
         })
     }

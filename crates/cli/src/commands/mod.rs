@@ -8,6 +8,7 @@ mod images;
 mod inspect;
 mod lifecycle;
 mod mcp;
+mod microvm;
 mod mounts;
 mod processes;
 mod run;
@@ -65,7 +66,7 @@ enum Command {
     Rm(lifecycle::Rm),
     /// Freeze a sandbox's processes
     Pause(lifecycle::Target),
-    /// End a sandbox's processes, keeping its files and mounts
+    /// Stop a sandbox, keeping its files and mounts, and its processes where the provider can
     Hibernate(lifecycle::Target),
     /// Make a paused or hibernated sandbox run
     Wake(lifecycle::Target),
@@ -94,6 +95,9 @@ enum Command {
     Serve(serve::Serve),
     /// Show what this machine can do, and how to fix what it cannot
     Doctor(doctor::Doctor),
+    /// Prepare the guest of the microvm provider
+    #[command(subcommand)]
+    Microvm(microvm::Microvm),
     /// Remove expired sandboxes, unused layers, and what killed processes left behind
     Prune(Format),
     /// Print the completion script for a shell
@@ -124,13 +128,14 @@ impl Cli {
             Command::Fork(args) => args.execute(&client()?, config).await,
             Command::Pause(target) => target.change(&client()?, async |sandbox| sandbox.pause().await).await,
             Command::Hibernate(target) => {
-                target.change(&client()?, async |sandbox| sandbox.hibernate().await).await
+                target.change(&client()?, async |sandbox| sandbox.hibernate().await.map(drop)).await
             }
             Command::Wake(target) => target.change(&client()?, async |sandbox| sandbox.wake().await).await,
             Command::Serve(args) => {
                 args.execute(Client::new().and_then(Client::with_own_executable), config).await
             }
             Command::Prune(format) => lifecycle::prune(&client()?, format).await,
+            Command::Microvm(args) => args.execute(&client()?).await,
             Command::Diff(args) => args.execute(&client()?).await,
             Command::Apply(args) => args.execute(&client()?).await,
             Command::Discard(args) => args.execute(&client()?).await,

@@ -22,7 +22,7 @@ pub(super) fn readiness(descriptor: impl AsFd) -> io::Result<Receiver> {
     Receiver::from_owned_fd_unchecked(descriptor.as_fd().try_clone_to_owned()?)
 }
 
-pub(super) struct Control(UnixStream);
+pub(crate) struct Control(UnixStream);
 
 /// The executable as one of the short-lived privileged programs. Dropping it kills it.
 pub(super) struct Helper {
@@ -60,22 +60,22 @@ impl AsFd for Control {
 
 impl Control {
     /// Our end, and the one to give the program as its standard input.
-    pub(super) fn pair() -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn pair() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         Ok((Self(ours), theirs.into()))
     }
 
     /// The program's end.
-    pub(super) fn from_stdin() -> io::Result<Self> {
+    pub(crate) fn from_stdin() -> io::Result<Self> {
         Ok(Self(io::stdin().as_fd().try_clone_to_owned()?.into()))
     }
 
-    pub(super) fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
+    pub(crate) fn send(&self, message: &impl Serialize, descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
         let json = serde_json::to_vec(message).map_err(io::Error::from)?;
         Ok(descriptors::send(&self.0, &[VERSION.as_bytes(), &json].join(&b' '), descriptor)?)
     }
 
-    pub(super) fn receive<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
         let (message, descriptor) = descriptors::receive(&self.0)?;
         let json = message
             .strip_prefix(VERSION.as_bytes())
@@ -90,18 +90,18 @@ impl Control {
         Ok((serde_json::from_slice(json).map_err(io::Error::from)?, descriptor))
     }
 
-    pub(super) fn send_descriptors(&self, descriptors: &[OwnedFd]) -> Result<()> {
+    pub(crate) fn send_descriptors(&self, descriptors: &[OwnedFd]) -> Result<()> {
         descriptors.iter().try_for_each(|descriptor| self.send(&(), Some(descriptor.as_fd())))
     }
 
     /// Receives the next one from [`Self::send_descriptors`].
-    pub(super) fn receive_descriptor(&self) -> Result<OwnedFd> {
+    pub(crate) fn receive_descriptor(&self) -> Result<OwnedFd> {
         let ((), descriptor) = self.receive()?;
         descriptor.ok_or_else(|| Error::new(ErrorKind::Limit, "too many files are open"))
     }
 
     /// Waits for a `Result<T>` without blocking the runtime.
-    pub(super) async fn reply<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
+    pub(crate) async fn reply<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
         // A message is sent in one go, so the rest is close behind its first byte.
         readiness(&self.0)?.readable().await?;
         let (reply, descriptor) = self.receive::<Result<T>>()?;

@@ -23,7 +23,7 @@ use crate::IdRange;
 const BASE: &str = "base";
 
 /// A folder is bound, and a file or link is copied. What the host lacks is left out.
-const SYSTEM: &[&str] = &["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store"];
+pub(crate) const SYSTEM: &[&str] = &["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store"];
 const ETC: &[&str] = &[
     "alternatives",
     "ca-certificates/extracted",
@@ -147,7 +147,7 @@ fn borrow(path: &Path) -> io::Result<bool> {
     Ok(metadata.is_dir())
 }
 
-fn make_dirs(path: &Path) -> io::Result<()> {
+pub(crate) fn make_dirs(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
 
@@ -169,7 +169,7 @@ fn account_tables(user: &User) -> (String, String) {
     (passwd, group)
 }
 
-pub(super) fn bind(root: BorrowedFd<'_>, folders: &[PathBuf], private: &[PathBuf]) -> Result<()> {
+pub(crate) fn bind(root: BorrowedFd<'_>, folders: &[PathBuf], private: &[PathBuf]) -> Result<()> {
     for folder in folders {
         let source = Path::new("/").join(folder);
         let bind = || {

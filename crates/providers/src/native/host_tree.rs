@@ -10,7 +10,7 @@ use sandmount_linux::mount::{Attributes, Tree};
 use super::root::open_in;
 
 /// A detached copy of `source` and the mounts below it.
-pub(super) fn clone(source: &Path, attributes: Attributes) -> io::Result<Tree> {
+pub(crate) fn clone(source: &Path, attributes: Attributes) -> io::Result<Tree> {
     let tree = Tree::clone_of(open_in(CWD, source)?, true)?;
     tree.restrict(attributes)?;
     Ok(tree)

@@ -26,7 +26,7 @@ use crate::IdRange;
 ///
 /// With an `id_range`, the workload's user namespace comes with it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub(super) hostname: Name,
     #[serde(with = "os_text")]
     pub(super) dir: PathBuf,
@@ -36,14 +36,14 @@ pub(super) struct Plan {
     pub(super) host_account: Option<User>,
     /// Files for `/etc`, by name, which win over the image's.
     pub(super) etc: Vec<(String, String)>,
-    pub(super) private: Vec<OsText>,
+    pub(crate) private: Vec<OsText>,
     pub(super) volatile: bool,
-    pub(super) open_network: bool,
+    pub(crate) open_network: bool,
     /// How many cgroup files follow this message, for commands to join by.
     pub(super) cgroups: usize,
     pub(super) id_range: Option<IdRange>,
-    pub(super) user: Who,
-    pub(super) settings: Settings,
+    pub(crate) user: Who,
+    pub(crate) settings: Settings,
 }
 
 /// Makes the files that this thread creates belong to the sandbox's root.
@@ -52,8 +52,8 @@ pub(super) fn act_as_its_root(id_range: Option<IdRange>) -> Result<()> {
     changed.context("cannot become the sandbox's root")
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Who {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Who {
     /// To be looked up in the image.
     Named(String),
     Known(User),
@@ -61,7 +61,7 @@ pub(super) enum Who {
 
 impl Who {
     /// Call it in the sandbox's root.
-    pub(super) fn resolve(self) -> Result<User> {
+    pub(crate) fn resolve(self) -> Result<User> {
         match self {
             Self::Named(name) => users::resolve(&name),
             Self::Known(user) => Ok(user),
@@ -88,7 +88,8 @@ fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
 
     // The two halves are most of a start, and the first can begin before the plan has arrived.
     let (tell_if_open, is_open) = mpsc::sync_channel(1);
-    let kernel = thread::Builder::new().spawn(move || kernel_half(id_range, &is_open))?;
+    let kernel =
+        thread::Builder::new().spawn(move || kernel_half(id_range, || is_open.recv() == Ok(true)))?;
     let (plan, workload): (Plan, _) = control.receive()?;
     let cgroups = (0..plan.cgroups).map(|_| control.receive_descriptor()).collect::<Result<_>>()?;
     // If the thread has failed, joining it says why.
@@ -107,13 +108,13 @@ fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
 }
 
 /// Makes the network and ipc namespaces, a way out if there is to be one, and the kernel's filesystems.
-fn kernel_half(
+pub(crate) fn kernel_half(
     id_range: Option<IdRange>,
-    is_open: &mpsc::Receiver<bool>,
+    is_open: impl FnOnce() -> bool,
 ) -> Result<([OwnedFd; 2], Vec<OwnedFd>, KernelFiles)> {
     let proc = Tree::create("proc", &[], Attributes::WRITABLE.no_exec()).context("cannot mount /proc")?;
     let namespaces = set_up_network(id_range, &proc).context("cannot set up the network namespace")?;
-    let way_out = if is_open.recv() == Ok(true) { network::open()? } else { Vec::new() };
+    let way_out = if is_open() { network::open()? } else { Vec::new() };
     act_as_its_root(id_range)?;
     Ok((namespaces, way_out, KernelFiles::new(proc)?))
 }
@@ -141,7 +142,7 @@ pub(super) fn tune_network(id_range: Option<IdRange>, proc: impl AsFd) -> io::Re
 }
 
 /// Moves into the workload's user namespace, and gives up everything else.
-pub(super) fn confine(workload: Option<OwnedFd>, user: &User) -> io::Result<Identities> {
+pub(crate) fn confine(workload: Option<OwnedFd>, user: &User) -> io::Result<Identities> {
     namespace::wait_until_alone();
     match &workload {
         Some(workload) => namespace::enter_as_root(workload)?,

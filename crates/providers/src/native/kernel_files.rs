@@ -21,7 +21,7 @@ const LINKS: [(&str, &str); 5] = [
 ];
 
 /// They are made apart from the root, and attached to it once both are ready.
-pub(super) struct KernelFiles {
+pub(crate) struct KernelFiles {
     proc: Tree,
     /// To cover `/proc/keys`. The user's keys are not namespaced, and that file would name them.
     null: Tree,
@@ -45,7 +45,7 @@ impl KernelFiles {
         })
     }
 
-    pub(super) fn attach(self, root: BorrowedFd<'_>) -> Result<()> {
+    pub(crate) fn attach(self, root: BorrowedFd<'_>) -> Result<()> {
         for (name, tree) in [("proc", Some(&self.proc)), ("sys", self.sys.as_ref()), ("dev", Some(&self.dev))]
         {
             let attached = tree.map_or(Ok(()), |tree| tree.attach(open_in(root, name.as_ref())?));
@@ -79,7 +79,7 @@ fn fill(dev: &Tree) -> io::Result<Vec<(&'static str, Tree)>> {
 }
 
 /// A read-only mount still lets a device be written. It keeps the host's node from being changed.
-fn host_device(name: &str) -> io::Result<Tree> {
+pub(crate) fn host_device(name: &str) -> io::Result<Tree> {
     let device = Tree::clone_of(open_in(CWD, &Path::new("/dev").join(name))?, false)?;
     device.restrict(Attributes::DEVICES.read_only())?;
     Ok(device)

@@ -88,7 +88,7 @@ impl NativeMachine {
     }
 }
 
-pub(super) fn plan(boot: &Boot<'_>, id_range: Option<IdRange>, gateway: &Gateway) -> Plan {
+pub(crate) fn plan(boot: &Boot<'_>, id_range: Option<IdRange>, gateway: &Gateway) -> Plan {
     let image = boot.image;
     let wanted = boot.spec.user.as_deref().or(image.user.as_deref()).filter(|user| !user.is_empty());
     let host_account = image.host.then(|| boot.user.cloned().unwrap_or_else(|| host_image::account(wanted)));

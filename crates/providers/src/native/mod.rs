@@ -7,19 +7,19 @@
 //! [`placer`], which changes mounts from outside.
 
 pub mod container;
-mod control;
-mod host_image;
-mod host_tree;
-mod init;
-mod kernel_files;
-mod machine;
-mod network;
-mod pid1;
-mod placer;
+pub(crate) mod control;
+pub(crate) mod host_image;
+pub(crate) mod host_tree;
+pub(crate) mod init;
+pub(crate) mod kernel_files;
+pub(crate) mod machine;
+pub(crate) mod network;
+pub(crate) mod pid1;
+pub(crate) mod placer;
 mod processes;
-mod requirements;
+pub(crate) mod requirements;
 mod resources;
-mod root;
+pub(crate) mod root;
 
 use std::path::{Path, PathBuf};
 

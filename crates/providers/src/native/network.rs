@@ -19,16 +19,16 @@ const PROXY_PORT: u16 = 3128;
 /// Its name in `/etc`.
 const NODE_PRELOAD: &str = "sandmount-proxy.cjs";
 
-pub(super) struct Gateway {
+pub(crate) struct Gateway {
     egress: Arc<Egress>,
     has_proxy: bool,
-    pub(super) is_open: bool,
+    pub(crate) is_open: bool,
     /// It holds the device, and so the network namespace.
     router: Option<AbortOnDropHandle<io::Result<()>>>,
 }
 
 impl Gateway {
-    pub(super) fn new(spec: &SandboxSpec) -> Self {
+    pub(crate) fn new(spec: &SandboxSpec) -> Self {
         let network = spec.network.unwrap_or_default();
         Self {
             egress: Arc::new(Egress::new(network, &spec.allow_hosts)),
@@ -38,7 +38,7 @@ impl Gateway {
         }
     }
 
-    pub(super) fn proxy_port(&self) -> Option<u16> {
+    pub(crate) fn proxy_port(&self) -> Option<u16> {
         self.has_proxy.then_some(PROXY_PORT)
     }
 
@@ -71,7 +71,7 @@ impl Gateway {
     }
 
     /// Takes over what pid 1 got from [`open`], which it sends right after its reply.
-    pub(super) fn route(&mut self, control: &Control) -> Result<()> {
+    pub(crate) fn route(&mut self, control: &Control) -> Result<()> {
         if self.is_open {
             let (device, listener) = (control.receive_descriptor()?, control.receive_descriptor()?);
             let routing = router::route(self.egress.clone(), device, listener);
@@ -81,7 +81,7 @@ impl Gateway {
     }
 
     /// Serves the connections that the agent passes out. Without a proxy, they are dropped.
-    pub(super) fn serve(&self, mut connections: Incoming) {
+    pub(crate) fn serve(&self, mut connections: Incoming) {
         let Some(egress) = self.has_proxy.then(|| self.egress.clone()) else { return };
         tokio::spawn(async move {
             while let Some(connection) = connections.recv().await {
@@ -91,7 +91,7 @@ impl Gateway {
         });
     }
 
-    pub(super) fn refused_hosts(&self) -> Vec<String> {
+    pub(crate) fn refused_hosts(&self) -> Vec<String> {
         self.egress.refused()
     }
 }

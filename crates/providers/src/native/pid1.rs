@@ -26,7 +26,7 @@ impl WarmUp {
     /// Lets pid 1 load and make its namespaces while this process is still reading its arguments.
     pub fn new(executable: &Executable) -> Self {
         // The real start meets any failure again, and reports it.
-        replace_warm(Launched::new(executable).ok());
+        replace_warm(Launched::new(INIT, executable).ok());
         Self(())
     }
 }
@@ -52,11 +52,11 @@ struct Launched {
 }
 
 impl Launched {
-    fn new(executable: &Executable) -> Result<Self> {
+    fn new(program: &str, executable: &Executable) -> Result<Self> {
         let id_range = requirements::id_range()?;
         let (control, theirs) = Control::pair()?;
         let launched =
-            namespace::launch(&executable.path, &["sandmount", INIT], theirs.as_fd(), id_range.is_none());
+            namespace::launch(&executable.path, &["sandmount", program], theirs.as_fd(), id_range.is_none());
         let pid = launched.map_err(|error| {
             requirements::explain(Error::from(error.cause).context(format!("cannot {}", error.step)))
         })?;
@@ -101,7 +101,7 @@ impl Drop for Process {
 }
 
 /// Dropping it kills the sandbox.
-pub(super) struct Pid1 {
+pub(crate) struct Pid1 {
     process: Process,
     /// A pidfd polls like a pipe: it is readable once the process has ended.
     ended: Receiver,
@@ -109,21 +109,32 @@ pub(super) struct Pid1 {
 
 impl Pid1 {
     /// Also returns the socket on which it waits for its plan, and the ids that it expects.
-    pub(super) fn start(executable: &Executable) -> Result<(Self, Control, Option<IdRange>)> {
-        let launched = replace_warm(None).map_or_else(|| Launched::new(executable), Ok)?;
+    pub(crate) fn start(executable: &Executable) -> Result<(Self, Control, Option<IdRange>)> {
+        Self::watch(replace_warm(None).map_or_else(|| Launched::new(INIT, executable), Ok)?)
+    }
+
+    /// The same for another of the executable's programs.
+    pub(crate) fn start_as(
+        program: &str,
+        executable: &Executable,
+    ) -> Result<(Self, Control, Option<IdRange>)> {
+        Self::watch(Launched::new(program, executable)?)
+    }
+
+    fn watch(launched: Launched) -> Result<(Self, Control, Option<IdRange>)> {
         let ended = readiness(&launched.process.handle)?;
         Ok((Self { process: launched.process, ended }, launched.control, launched.id_range))
     }
 
-    pub(super) fn pid(&self) -> Pid {
+    pub(crate) fn pid(&self) -> Pid {
         self.process.pid
     }
 
-    pub(super) fn kill(&self) {
+    pub(crate) fn kill(&self) {
         self.process.kill();
     }
 
-    pub(super) async fn exited(&self) {
+    pub(crate) async fn exited(&self) {
         // It fails only while the runtime shuts down.
         let _ = self.ended.readable().await;
     }

@@ -12,6 +12,7 @@ use async_trait::async_trait;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, openat, openat2};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::process::Pid;
 use sandmount_linux::mount::{self, Attributes, Tree};
 use sandmount_linux::namespace;
 use sandmount_spec::os_text::OsText;
@@ -23,9 +24,9 @@ use super::{PLACER, host_tree, requirements};
 use crate::{Attachment, Executable, MountId, Placer};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Target {
-    pub(super) rootless: bool,
-    pub(super) private: Vec<OsText>,
+pub(crate) struct Target {
+    pub(crate) rootless: bool,
+    pub(crate) private: Vec<OsText>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,11 +36,11 @@ enum Request {
 }
 
 /// The supervisor's handle on the process.
-pub(super) struct PlacerProcess(Helper);
+pub(crate) struct PlacerProcess(Helper);
 
 impl PlacerProcess {
     /// `init` is the folder in `/proc` of the sandbox's pid 1.
-    pub(super) fn spawn(executable: &Executable, target: &Target, init: BorrowedFd<'_>) -> Result<Self> {
+    pub(crate) fn spawn(executable: &Executable, target: &Target, init: BorrowedFd<'_>) -> Result<Self> {
         let helper =
             Helper::spawn(executable, PLACER).context("cannot start the program that places mounts")?;
         helper.control.send(target, Some(init))?;
@@ -75,7 +76,7 @@ pub(super) fn main() -> Result<()> {
     Ok(())
 }
 
-struct Namespaces {
+pub(crate) struct Namespaces {
     /// Our own folder in the host's /proc.
     own_proc: File,
     host: File,
@@ -112,7 +113,16 @@ impl Namespaces {
         })
     }
 
-    fn attach(&self, path: &Path, what: Attachment) -> Result<(MountId, Option<OwnedFd>)> {
+    /// For the pid 1 of a virtual machine, whose mounts have the workload's ids already.
+    pub(crate) fn without_mapping(sandbox: Pid) -> io::Result<Self> {
+        let init = File::open(format!("/proc/{sandbox}"))?.into();
+        Ok(Self {
+            workload: None,
+            ..Self::open(Target { rootless: false, private: Vec::new() }, Some(init))?
+        })
+    }
+
+    pub(crate) fn attach(&self, path: &Path, what: Attachment) -> Result<(MountId, Option<OwnedFd>)> {
         namespace::enter(&self.host)?;
         let (tree, device) = match what {
             Attachment::Host { source, read_only } => {
@@ -173,7 +183,7 @@ impl Namespaces {
         }
     }
 
-    fn detach(&self, id: MountId) -> io::Result<()> {
+    pub(crate) fn detach(&self, id: MountId) -> io::Result<()> {
         namespace::enter(&self.sandbox)?;
         let mut table = Vec::new();
         File::from(openat(&self.own_proc, "mountinfo", OFlags::CLOEXEC, Mode::empty())?)

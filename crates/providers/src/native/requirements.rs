@@ -11,10 +11,10 @@ use crate::{Check, IdRange};
 
 /// The ids that sandboxes have on the host when root starts them. They lie above the ranges that
 /// distributions and systemd give to users and containers, and below 2^31, which some programs mishandle.
-pub(super) const HOST_IDS: IdRange = IdRange { base: 0x7000_0000, count: 0x0ffe_0000 };
+pub(crate) const HOST_IDS: IdRange = IdRange { base: 0x7000_0000, count: 0x0ffe_0000 };
 
 /// The range to use, or `None` if the sandbox must have the caller's single identity.
-pub(super) fn id_range() -> Result<Option<IdRange>> {
+pub(crate) fn id_range() -> Result<Option<IdRange>> {
     let uid = geteuid().as_raw();
     // The kernel's own files belong to the host's root, whatever a user namespace calls it.
     if fs::metadata("/proc/version")?.uid() != uid || uid == 65534 {
@@ -28,7 +28,7 @@ pub(super) fn id_range() -> Result<Option<IdRange>> {
 }
 
 /// Adds the fix to a failure to start, if the machine's settings account for it.
-pub(super) fn explain(error: Error) -> Error {
+pub(crate) fn explain(error: Error) -> Error {
     match kernel().and_then(|_| user_namespaces()) {
         Err(cause) if error.kind() != ErrorKind::NotFound => {
             error.with_hint(format!("{cause}: {}", cause.hint().unwrap_or_default()))

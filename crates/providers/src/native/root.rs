@@ -20,13 +20,13 @@ use super::host_image;
 use super::init::{Plan, act_as_its_root};
 use crate::tree;
 
-pub(super) const UPPER: &str = "files";
+pub(crate) const UPPER: &str = "files";
 const WORK: &str = "work";
 const STATE_HINT: &str =
     "set SANDMOUNT_HOME to a folder on ext4, XFS or Btrfs; `sandmount doctor` checks the kernel";
 
 /// Makes the folders that the overlay keeps on disk.
-pub(super) fn prepare(dir: &Path) -> Result<()> {
+pub(crate) fn prepare(dir: &Path) -> Result<()> {
     // It becomes the sandbox's `/`, which we must be able to enter whatever our umask or the workload did.
     let mode = match fs::metadata(dir.join(UPPER)) {
         Ok(metadata) => metadata.permissions().mode() | 0o700,
@@ -42,7 +42,7 @@ pub(super) fn prepare(dir: &Path) -> Result<()> {
 }
 
 /// `workload` is the user namespace whose ids the files on disk are to have, when we are the host's root.
-pub(super) fn build(plan: &Plan, workload: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
+pub(crate) fn build(plan: &Plan, workload: Option<BorrowedFd<'_>>) -> Result<OwnedFd> {
     let state = layer(&plan.dir, workload).map_err(|error| error.with_hint(STATE_HINT))?;
     let layers =
         plan.layers.iter().map(|path| layer(path.0.as_ref(), workload)).collect::<Result<Vec<_>>>()?;
@@ -101,11 +101,11 @@ fn stage(plan: &Plan, state: Tree, layers: Vec<Tree>) -> io::Result<String> {
 }
 
 /// Mounts made in this namespace must not reach the host, and `pivot_root` refuses shared ones.
-pub(super) fn make_private() -> io::Result<()> {
+pub(crate) fn make_private() -> io::Result<()> {
     Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 
-pub(super) fn enter(root: impl AsFd) -> io::Result<()> {
+pub(crate) fn enter(root: impl AsFd) -> io::Result<()> {
     fchdir(root)?;
     // This stacks the old root on the new one, where it can be unmounted with no folder to hold it.
     pivot_root(".", ".")?;
@@ -114,7 +114,7 @@ pub(super) fn enter(root: impl AsFd) -> io::Result<()> {
 }
 
 /// Opens a path that has no links in it, for use as a mount's source or target.
-pub(super) fn open_in(dir: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+pub(crate) fn open_in(dir: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     Ok(openat2(dir, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 
@@ -126,6 +126,6 @@ pub(super) fn create_file(path: impl AsRef<Path>) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o644).open(path)
 }
 
-pub(super) fn make_file(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
+pub(crate) fn make_file(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
     create_file(path)?.write_all(contents)
 }

@@ -18,6 +18,15 @@ pub(crate) struct Entry {
     pub(crate) service: bool,
     pub(crate) started_at: SystemTime,
     pub(crate) exit: Option<Exit>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kept: Option<Kept>,
+}
+
+/// What is to become of a command that waits in a saved machine.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Kept {
+    GoesOn,
+    Killed,
 }
 
 /// The version covers the log's format too.
@@ -55,12 +64,13 @@ impl Entry {
 
     pub(crate) fn save(&self, folder: &Folder) -> Result<()> {
         make_private(&folder.processes())?;
-        stored::save(&path(folder, self.id), self, self.service)
+        stored::save(&path(folder, self.id), self, self.service || self.kept.is_some())
     }
 
-    /// Keeps a service from starting again.
+    /// Keeps a service from starting again, and a command in a saved machine from going on.
     pub(crate) fn retire(&mut self, folder: &Folder) -> Result<()> {
-        if std::mem::take(&mut self.service) { self.save(folder) } else { Ok(()) }
+        self.kept = self.kept.and(Some(Kept::Killed));
+        if std::mem::take(&mut self.service) || self.kept.is_some() { self.save(folder) } else { Ok(()) }
     }
 
     pub(crate) fn delete(&self, folder: &Folder) {

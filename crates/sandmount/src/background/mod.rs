@@ -9,7 +9,7 @@ use bytes::Bytes;
 use sandmount_agent::protocol::BYTES;
 use sandmount_spec::{Error, ErrorKind, Exit, OutputStream, ProcessInfo, Result};
 
-pub(crate) use self::entry::{Entry, load_all};
+pub(crate) use self::entry::{Entry, Kept, load_all};
 use self::log::LogReader;
 pub(crate) use self::log::LogWriter;
 use crate::Sandbox;

@@ -36,6 +36,10 @@ pub(crate) struct Record {
     /// It belongs to one process, such as `run`, and was meant to go with it.
     pub(crate) disposable: bool,
     pub(crate) failure: Option<Failure>,
+    /// Its machine is saved, for the next start.
+    pub(crate) processes_kept: bool,
+    /// Why the last machine could not be saved or restored.
+    pub(crate) processes_lost: Option<String>,
 }
 
 /// What a flush of one mount said of conflicts, until a caller has heard it.
@@ -67,6 +71,7 @@ impl Record {
     /// All that is reported about it but its mounts, and what only a supervisor knows.
     pub(crate) fn describe(&self, status: Status) -> SandboxInfo {
         let mut info = SandboxInfo::new(self.name.clone(), status, self.created_at, &self.spec);
+        (info.processes_kept, info.processes_lost) = (self.processes_kept, self.processes_lost.clone());
         info.git = self.git.as_ref().map(Checkout::info);
         info
     }

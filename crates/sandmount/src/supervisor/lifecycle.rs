@@ -69,7 +69,7 @@ impl Supervisor {
         self.spawn(async move {
             supervisor.machine.link().closed().await;
             let _turn = supervisor.take_turn().await;
-            let error = Error::new(ErrorKind::Unavailable, "the sandbox's pid 1 ended unexpectedly");
+            let error = supervisor.machine.failure().await;
             lock(&supervisor.record).failure =
                 Some(Failure { at: SystemTime::now(), error, while_starting: false });
             supervisor.end(Ending::Shutdown).await.unwrap_or_else(|error| daemon::log(&error));
@@ -115,18 +115,36 @@ impl Supervisor {
             self.set_status(before);
             return (false, Err(refusal));
         }
-        self.processes.expect_the_end();
+        // A sandbox that was to go with its process, or that has died, has no processes worth keeping.
+        let keeper =
+            self.machine.keeper().filter(|_| !removes && !record.disposable && record.failure.is_none());
+        if keeper.is_none() {
+            self.processes.expect_the_end();
+        }
         let may_be_kept = |mount| ending == Ending::Close && self.stores.activity(mount).staged_changes > 0;
         let minds_git =
             record.git.is_some() && (!removes || ending == Ending::Expire || mounts.iter().any(may_be_kept));
-        if !removes || minds_git {
+        if keeper.is_some() {
+            if minds_git && before == Status::Paused {
+                // If it stays frozen, the look at the repository fails, and assumes that there is work.
+                let _ = self.machine.set_frozen(false).await;
+            }
+        } else if !removes || minds_git {
             // Services get the chance to put their files in order. Whoever does not take it is killed.
             let _ = timeout(AGENT_PATIENCE, self.terminate(before == Status::Paused)).await;
         }
         if minds_git {
-            self.look_at_repository().await;
+            // Processes that are kept could commit right after a look.
+            if keeper.is_none() || self.machine.usage().await.pids == Some(0) {
+                self.look_at_repository().await;
+            }
             record = self.record();
             removes &= !record.may_have_commits();
+        }
+        match keeper {
+            Some(keeper) => self.keep_processes(keeper, &mut record).await,
+            // A machine that has died, or hangs, has nothing more to give.
+            None => _ = timeout(AGENT_PATIENCE, self.write_back()).await,
         }
         if removes && !mounts.iter().any(|mount| mount.is_served()) {
             self.machine.doom();
@@ -141,16 +159,24 @@ impl Supervisor {
         let staged = changes::staged_at(ending, &self.stores, &record).await;
         removes &= flushed.is_ok() && matches!(staged, Ok(0));
         let closed = self.stores.close(&mounts).await;
+        let processes_kept = record.processes_kept;
         let settled = if removes {
             start::remove(&self.client, &self.lease, record, ending).await
         } else {
             self.keep(record)
         };
-        let outcome = staged.map(|staged_changes| Closed { removed: removes, staged_changes, synced: None });
+        let outcome = staged.map(|staged_changes| Closed {
+            removed: removes,
+            staged_changes,
+            processes_kept,
+            synced: None,
+        });
         (true, flushed.and(told).and(closed).and(settled).and(outcome))
     }
 
     async fn check_nothing_is_lost(&self, ending: Ending, record: &Record) -> Result<()> {
+        // If the machine has just died, the flush is still right about all that it acknowledged.
+        let _ = timeout(AGENT_PATIENCE, self.write_back()).await;
         changes::staged_at(ending, &self.stores, record).await?;
         self.stores.flush(&record.spec.mounts).await.map_err(|failure| unsent_hint(failure, &record.name))
     }

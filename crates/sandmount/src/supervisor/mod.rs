@@ -5,6 +5,7 @@
 mod activity;
 mod checkout;
 pub(crate) mod daemon;
+mod keeping;
 mod lifecycle;
 mod mount_table;
 mod ports;
@@ -77,7 +78,20 @@ pub(crate) async fn host(
 }
 
 impl Supervisor {
+    /// If a saved machine cannot be restored, a fresh one starts on its files.
     async fn start(
+        executable: Executable,
+        lease: Arc<Lease>,
+        start: Start,
+    ) -> Result<(Arc<Self>, UnixListener)> {
+        let afresh = start.afresh();
+        match (Self::start_once(executable.clone(), lease.clone(), start).await, afresh) {
+            (Err(error), Some(afresh)) => Box::pin(Self::start_once(executable, lease, afresh(error))).await,
+            (started, _) => started,
+        }
+    }
+
+    async fn start_once(
         executable: Executable,
         lease: Arc<Lease>,
         start: Start,
@@ -99,6 +113,8 @@ impl Supervisor {
             disposable: record.disposable,
             executable: &executable,
             private: &home.private(),
+            cache: home.cache(),
+            restore: std::mem::take(&mut record.processes_kept),
         };
         let machine = provider.start(boot).await?;
         (record.user, record.failure) = (Some(machine.user().clone()), None);
@@ -127,6 +143,7 @@ impl Supervisor {
                 Ok((supervisor, listener))
             }
             Err(error) => {
+                supervisor.ended.cancel();
                 supervisor.stop_machine().await;
                 // The start's own error is the one to tell.
                 let _ = supervisor.stores.close(&supervisor.record().spec.mounts).await;
@@ -136,9 +153,18 @@ impl Supervisor {
         }
     }
 
-    async fn finish_starting(&self, is_first: bool, courier: Option<Courier>) -> Result<UnixListener> {
+    async fn finish_starting(
+        self: &Arc<Self>,
+        is_first: bool,
+        courier: Option<Courier>,
+    ) -> Result<UnixListener> {
         self.provide_repository(courier).await?;
+        let is_restored = self.restore().await?;
         self.attach_all(None, is_first).await?;
+        self.rejoin_processes(is_restored).await?;
+        if is_restored {
+            self.machine.set_frozen(false).await?;
+        }
         self.lease.save_if_changed(&self.record())?;
         self.lease.listen()
     }

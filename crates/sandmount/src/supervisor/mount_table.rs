@@ -67,6 +67,8 @@ impl Supervisor {
     pub(super) async fn attach_all(&self, inside: Option<&SandboxPath>, strict: bool) -> Result<()> {
         let Record { spec: SandboxSpec { mut mounts, .. }, added, .. } = self.record();
         mounts.retain(|mount| inside.is_none_or(|outer| mount.path.is_inside(outer)));
+        // A machine that was restored has most of them already.
+        mounts.retain(|mount| self.mounts.get(&mount.path).is_none_or(|placed| placed.error.is_some()));
         if mounts.is_empty() {
             return Ok(());
         }
@@ -88,6 +90,27 @@ impl Supervisor {
                 Err(error) if strict => return Err(error),
                 Err(error) => self.bar(&mut *placer, &mount.path, error).await,
                 Ok(()) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a saved machine the mounts that it had at these paths. Any that fails is left to [`Self::attach_all`].
+    pub(super) async fn attach_again(&self, paths: &[SandboxPath]) -> Result<()> {
+        let mut mounts = self.record().spec.mounts;
+        mounts.sort_by(|a, b| a.path.cmp(&b.path));
+        let had: Vec<_> = mounts.iter().filter(|mount| paths.contains(&mount.path)).collect();
+        if had.is_empty() {
+            return Ok(());
+        }
+        let mut placer = self.machine.placer()?;
+        let sources = join_all(had.iter().map(|mount| self.open_source(mount))).await;
+        for (mount, source) in had.into_iter().zip(sources) {
+            let mut outer = mounts.iter().filter(|outer| mount.path.is_inside(&outer.path));
+            if let Ok(source) = source
+                && outer.all(|outer| self.mounts.get(&outer.path).is_some())
+            {
+                let _ = self.attach(&mut *placer, mount, source, false).await;
             }
         }
         Ok(())
@@ -133,9 +156,12 @@ impl Supervisor {
         let attach = async {
             self.make_mount_point(path, is_dir, must_be_empty).await?;
             let (id, device) = placer.attach(path, what).await?;
-            if let Some(device) = device
-                && let Err(error) = self.stores.server.serve(path, device).await
-            {
+            let serve = async {
+                let Some(device) = device else { return Ok(()) };
+                self.stores.server.serve(path, device).await?;
+                placer.served(id).await
+            };
+            if let Err(error) = serve.await {
                 return placer.detach(id).await.and(Err(error));
             }
             self.mounts.update(path, |placed| {
@@ -164,7 +190,9 @@ impl Supervisor {
             channel.reader.reply::<FileReply>().await.map(drop)
         };
         let late = |_| Err(Error::new(ErrorKind::Timeout, "the sandbox does not answer"));
-        tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(late)?;
+        if !self.is_asleep() {
+            tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(late)?;
+        }
         self.stores.server.keep_mount_point(path).await
     }
 
@@ -210,6 +238,7 @@ impl Supervisor {
     pub(super) async fn remove_mount(&self, path: &SandboxPath, force: bool) -> Result<()> {
         let mut record = self.record();
         let (mounts, ending) = ([record.remove_mount(path)?], Ending::Remove { force });
+        self.write_back().await.or_else(|error| if force { Ok(()) } else { Err(cannot_unmount(error)) })?;
         self.stores.flush_for(ending, &mounts).await.map_err(cannot_unmount)?;
         self.stores.check_reviewed(ending, &mounts[0]).await?;
         let mut placer = self.machine.placer()?;

@@ -12,9 +12,10 @@ use sandmount_spec::text::within_limit;
 use sandmount_spec::{Command, Context, Exit, OutputStream, ProcessInfo, Result};
 use tokio_util::sync::CancellationToken;
 
+use super::activity::Busy;
 use super::protocol::ProcessRequest;
 use super::{Supervisor, daemon};
-use crate::background::{self, Entry, LogWriter, not_running};
+use crate::background::{self, Entry, Kept, LogWriter, not_running};
 use crate::lock;
 use crate::state::Folder;
 
@@ -59,6 +60,27 @@ impl Processes {
     pub(super) fn expect_the_end(&self) {
         self.is_ending.store(true, Ordering::Relaxed);
     }
+
+    /// Leaves each running command with the agent, once its output so far is logged. Returns their ids.
+    pub(super) async fn leave_all(&self) -> Vec<u32> {
+        let live: Vec<_> =
+            lock(&self.table).iter().filter_map(|(id, slot)| Some((*id, slot.live.clone()?))).collect();
+        for (id, live) in &live {
+            live.control.send(Input::Leave(*id)).await;
+            live.ended.cancelled().await;
+        }
+        live.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Notes that those commands wait in a saved machine, unless they ended just before.
+    pub(super) fn mark_kept(&self, ids: &[u32], folder: &Folder) -> Result<()> {
+        let mut table = lock(&self.table);
+        let entries = table.values_mut().map(|slot| &mut slot.entry);
+        entries.filter(|entry| ids.contains(&entry.id) && entry.exit.is_none()).try_for_each(|entry| {
+            entry.kept = Some(Kept::GoesOn);
+            entry.save(folder)
+        })
+    }
 }
 
 impl Supervisor {
@@ -66,9 +88,36 @@ impl Supervisor {
         self.launch(None, command, service).await
     }
 
+    fn stopped_entries(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
+        let table = lock(&self.processes.table);
+        let stopped = table.values().filter(|slot| slot.live.is_none()).map(|slot| &slot.entry);
+        stopped.filter(|entry| is_wanted(entry)).cloned().collect()
+    }
+
+    /// Goes on with the commands that a saved machine kept, if it was restored. Otherwise they are gone.
+    pub(super) async fn rejoin_processes(self: &Arc<Self>, is_restored: bool) -> Result<()> {
+        for mut entry in self.stopped_entries(|entry| entry.kept.is_some()) {
+            let kept = entry.kept.take();
+            if !is_restored {
+                entry.save(&self.lease.folder)?;
+                self.with_slot(entry.id, |slot| slot.entry.kept = None)?;
+                continue;
+            }
+            let mut channel = self.machine.link().open().await?;
+            channel.writer.send(&Call::Rejoin(entry.id)).await?;
+            let running = Running::rejoined(channel).await?;
+            if kept == Some(Kept::Killed) {
+                kill(running.control()).await;
+            }
+            let busy = (!entry.service).then(|| self.activity.begin());
+            self.catch_up().await;
+            self.follow(Some(entry.id), |_| entry, running, busy, self.machine.oom_kills())?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn restart_services(self: &Arc<Self>) {
-        let entries: Vec<_> = lock(&self.processes.table).values().map(|slot| slot.entry.clone()).collect();
-        for entry in entries.into_iter().filter(|entry| entry.service) {
+        for entry in self.stopped_entries(|entry| entry.service) {
             if let Err(error) = self.launch(Some(entry.id), entry.command, true).await {
                 let message = format!("sandmount: cannot start the service again: {error:#}\n");
                 let logged = LogWriter::open(&self.lease.folder, entry.id)
@@ -83,12 +132,26 @@ impl Supervisor {
         within_limit("background commands", running_now + 1, MAX_RUNNING)?;
         let (busy, oom_kills) = ((!service).then(|| self.activity.begin()), self.machine.oom_kills());
         let mut channel = self.machine.link().open().await?;
-        channel.writer.send(&Call::Exec(command.clone())).await?;
+        let call = if self.machine.keeper().is_some() { Call::Lasting } else { Call::Exec };
+        channel.writer.send(&call(command.clone())).await?;
         let running = Running::started(channel).await?;
+        let entry =
+            |id| Entry { id, command, service, started_at: SystemTime::now(), exit: None, kept: None };
+        self.follow(id, entry, running, busy, oom_kills)
+    }
 
+    /// Lists a command that is running, and keeps its output and exit. `oom_kills` is the count before it.
+    fn follow(
+        self: &Arc<Self>,
+        id: Option<u32>,
+        entry: impl FnOnce(u32) -> Entry,
+        running: Running,
+        busy: Option<Busy>,
+        oom_kills: u64,
+    ) -> Result<u32> {
         let (folder, mut table) = (&self.lease.folder, lock(&self.processes.table));
         let id = id.unwrap_or_else(|| table.last_key_value().map_or(1, |(last, _)| last + 1));
-        let entry = Entry { id, command, service, started_at: SystemTime::now(), exit: None };
+        let entry = entry(id);
         entry.save(folder)?;
         let log = LogWriter::open(folder, id).context("cannot keep the command's output")?;
         let live = Live { control: running.control().clone(), ended: CancellationToken::new() };
@@ -101,8 +164,9 @@ impl Supervisor {
         let supervisor = self.clone();
         self.spawn(async move {
             let mut exit = record_output(running, log).await.ok();
-            if let Some(exit) = &mut exit {
-                exit.out_of_memory = !exit.success() && supervisor.machine.oom_kills() > oom_kills;
+            if let Some(exit) = exit.as_mut().filter(|exit| !exit.success()) {
+                supervisor.catch_up().await;
+                exit.out_of_memory = supervisor.machine.oom_kills() > oom_kills;
             }
             supervisor.record_exit(id, exit);
             drop(busy);
@@ -148,14 +212,18 @@ impl Supervisor {
             (ProcessRequest::CloseInput, Some(live)) => live.control.send(Input::EndOfInput).await,
             (ProcessRequest::Kill | ProcessRequest::Wait, Some(live)) => {
                 if request == ProcessRequest::Kill {
-                    live.control.send(Input::SignalAll(Signal::KILL.as_raw())).await;
-                    live.control.send(Input::Signal(Signal::KILL.as_raw())).await;
+                    kill(&live.control).await;
                 }
                 live.ended.run_until_cancelled(caller.closed()).await;
             }
         }
         self.with_slot(id, |slot| slot.info())
     }
+}
+
+async fn kill(command: &Control) {
+    command.send(Input::SignalAll(Signal::KILL.as_raw())).await;
+    command.send(Input::Signal(Signal::KILL.as_raw())).await;
 }
 
 async fn record_output(mut running: Running, mut log: LogWriter) -> Result<Exit> {

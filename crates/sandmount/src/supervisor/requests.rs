@@ -53,6 +53,9 @@ impl Supervisor {
         let _busy = (!only_looks).then(|| self.activity.begin());
         let turn = if only_looks { None } else { Some(self.take_turn().await) };
         let admitted = if needs_running { self.resume().await } else { Ok(()) };
+        if needs_running {
+            self.catch_up().await;
+        }
         let oom_kills = lock(&self.record).spec.limits.memory.map(|_| self.machine.oom_kills());
         reply(&mut caller, admitted.clone().map(|()| Accepted { oom_kills })).await?;
         admitted?;
@@ -70,7 +73,11 @@ impl Supervisor {
             Request::Processes => reply(&mut caller, Ok(self.processes.list())).await,
             Request::Review(paths, ask) => {
                 let turn = turn.filter(|_| !ask.only_looks());
-                let answer = review::answer(&self.stores, &self.record().spec.mounts, &paths, ask).await;
+                let answer = async {
+                    self.write_back().await?;
+                    review::answer(&self.stores, &self.record().spec.mounts, &paths, ask).await
+                };
+                let answer = answer.await;
                 drop(turn);
                 review::send(&mut caller.writer, answer).await
             }
@@ -79,6 +86,7 @@ impl Supervisor {
                 drop(turn);
                 let flush = async {
                     let mounts = self.record().mounts_at(path.as_ref())?;
+                    self.write_back().await?;
                     self.stores.flush(&mounts).await?;
                     self.stores.tell_conflicts(&mounts)
                 };
@@ -108,6 +116,7 @@ impl Supervisor {
         let was_running = self.status() == Status::Running;
         let held = async {
             self.pause().await?;
+            self.write_back().await?;
             let record = self.record();
             self.stores.flush(&record.spec.mounts).await?;
             if let Some(heir) = heir {

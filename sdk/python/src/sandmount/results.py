@@ -64,6 +64,8 @@ class SandboxInfo(Model):
     name: str
     status: Literal["starting", "running", "paused", "hibernating", "hibernated", "removing", "failed"]
     reason: str | None
+    processes_kept: bool
+    processes_lost: str | None
     provider: str
     image: str
     created_at: str

@@ -1,6 +1,6 @@
 //! The way out: real clients through the proxy, and the rules on a network of the test's own.
 
-mod world;
+pub(crate) mod world;
 
 use std::net::TcpStream;
 use std::path::PathBuf;

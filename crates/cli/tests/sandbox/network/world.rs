@@ -15,7 +15,7 @@ use sandmount_testkit::{Daemon, tool};
 use crate::common::{Host, Ran};
 
 /// Every address answers TCP and UDP on this port.
-pub(super) const PORT: u16 = 7000;
+pub(crate) const PORT: u16 = 7000;
 const NAMES: [(&str, [u8; 4]); 5] = [
     ("public.test", [203, 0, 113, 10]),
     ("a.public.test", [203, 0, 113, 10]),
@@ -26,14 +26,14 @@ const NAMES: [(&str, [u8; 4]); 5] = [
 const HOST_ADDRESSES: &str = "203.0.113.1/24 10.0.0.1/24 2001:db8::1/64 fd00::1/64";
 const OTHER_ADDRESSES: &str = "203.0.113.10/24 10.0.0.5/24 2001:db8::10/64 fd00::5/64";
 
-pub(super) struct World {
+pub(crate) struct World {
     others: File,
     _holders: [Daemon; 2],
 }
 
 impl World {
     /// Runs `test` on a thread that is on the host's side, as is every program that it starts.
-    pub(super) fn visit(test: impl FnOnce(&Self) + Send) {
+    pub(crate) fn visit(test: impl FnOnce(&Self) + Send) {
         let Some((root, _)) = Host::root().zip(tool("ip")) else { return };
         let files =
             [("resolv.conf", "nameserver 127.0.0.53\n"), ("nsswitch.conf", "passwd: files\nhosts: dns\n")];
@@ -54,7 +54,7 @@ impl World {
     }
 
     /// Runs `work` on the other side of the wire.
-    pub(super) fn elsewhere<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    pub(crate) fn elsewhere<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_side(&self.others, work)
     }
 }

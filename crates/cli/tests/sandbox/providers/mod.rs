@@ -1,6 +1,7 @@
 //! What only one provider does. `scripts/providers/NAME` starts what that provider needs, and chooses it.
 
 mod docker;
+mod microvm;
 
 mod kubernetes;
 

@@ -1,0 +1,138 @@
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use sandmount::{Code, Language, OutputStream, SandboxSpec};
+use sandmount_testkit::{Bucket, wait_for};
+
+use super::{host, qemu};
+use crate::common::Ran;
+use crate::conformance::{create, sandbox};
+
+#[test]
+fn a_process_goes_on_with_its_memory_and_none_of_its_output_is_lost() {
+    let Some(host) = host() else { return };
+    let name = create(&host, &[]);
+    let counter = "i=0; while :; do i=$((i + 1)); echo $i; sleep 0.01; done";
+    host.sandmount(&["exec", "-d", &name, "--", "sh", "-c", counter]).ok();
+    host.exec(&name, "echo held > /dev/shm/f").ok();
+    let counted = || host.sandmount(&["logs", &name, "1"]).ok();
+    for stop in ["wake", "pause"] {
+        let (before, qemu) = (counted().len(), qemu(&host, &name));
+        wait_for("it to count on", || (counted().len() > before).then_some(()));
+        host.sandmount(&[stop, &name]).ok();
+        let hibernated = host.json(&["hibernate", &name]);
+        assert!(hibernated["status"] == "hibernated" && hibernated["processesKept"] == true, "{hibernated}");
+        assert!(!Path::new(&format!("/proc/{qemu}")).exists());
+        assert_eq!(host.exec(&name, "cat /dev/shm/f").ok(), "held\n");
+        assert_eq!(host.json(&["ps", &name])[0]["running"], true);
+    }
+    let before = counted().len();
+    wait_for("it to count on", || (counted().len() > before).then_some(()));
+    host.sandmount(&["kill", &name, "1"]).ok();
+    assert!(host.sandmount(&["ps", &name]).ok().contains("was killed by SIGKILL"));
+    assert!(counted().lines().zip(1..).all(|(line, n)| line == n.to_string()), "{}", counted());
+}
+
+#[tokio::test]
+async fn an_interpreter_keeps_its_variables_and_a_command_its_input() {
+    let Some(host) = host() else { return };
+    let sandbox = sandbox(&host, SandboxSpec::new()).await;
+    sandbox.code().run(Code::new(Language::Python, "x = 6 * 7")).await.unwrap();
+    let echo = sandbox.exec().start("cat; exit 3").await.unwrap();
+    let doomed = sandbox.exec().start("sleep 600").await.unwrap();
+    echo.write(b"before, ").await.unwrap();
+    assert!(sandbox.hibernate().await.unwrap().processes_kept);
+    doomed.kill().await.unwrap();
+
+    assert_eq!(sandbox.code().run(Code::python("x")).await.unwrap().results[0].data, "42");
+    assert_eq!(doomed.wait().await.unwrap().signal, Some(9));
+    echo.write(b"after").await.unwrap();
+    echo.close_input().await.unwrap();
+    assert_eq!(echo.wait().await.unwrap().code, 3);
+    let (mut logs, mut output) = (echo.logs(false).unwrap(), Vec::new());
+    while let Some((OutputStream::Stdout, bytes)) = logs.next().await.unwrap() {
+        output.extend(bytes);
+    }
+    assert_eq!(output, b"before, after");
+}
+
+#[test]
+fn files_that_were_open_still_read_and_write_while_other_mounts_come_and_go() {
+    let (Some(host), Some(bucket)) = (host(), Bucket::minio()) else { return };
+    bucket.put("dir/in", "one\ntwo\n");
+    host.write("gone/f", "");
+    host.write("late/f", "late\n");
+    host.mkdir("kept");
+    let store = bucket.mount("", "path=/data,mode=rw");
+    let name = create(&host, &["--mount", &store, "-v", "gone:/gone", "-v", "kept:/data/kept"]);
+    let script = "cd /data/dir; exec 3< in 4> out 5> /data/kept/out 6> /tmp/out
+        copy() { read line <&3; for to in 4 5 6; do echo $line >&$to; done; }
+        copy; touch /tmp/half; until [ -e /tmp/go ]; do sleep 0.05; done; copy; ls";
+    host.sandmount(&["exec", "-d", &name, "--", "sh", "-ec", script]).ok();
+    host.exec(&name, "until [ -e /tmp/half ]; do sleep 0.05; done").ok();
+    host.sandmount(&["hibernate", &name]).ok();
+    assert_eq!(bucket.text("dir/out").as_deref(), Some("one\n"));
+
+    host.sandmount(&["mounts", "rm", &name, "/gone"]).ok();
+    host.sandmount(&["mounts", "add", &name, "-v", "late:/late"]).ok();
+    assert_eq!(host.exec(&name, "ls /gone; cat /late/f; touch /tmp/go").ok(), "late\n");
+    assert_eq!(host.sandmount(&["logs", "--follow", &name, "1"]).ok(), "in\nout\n");
+    host.sandmount(&["mounts", "flush", &name]).ok();
+    let written =
+        [bucket.text("dir/out").unwrap(), host.read("kept/out"), host.exec(&name, "cat /tmp/out").ok()];
+    assert_eq!(written, ["one\ntwo\n"; 3]);
+}
+
+#[test]
+fn a_saved_machine_that_cannot_be_restored_is_reported_and_the_files_are_kept() {
+    let Some(host) = host() else { return };
+    host.write("d/f", "mounted\n");
+    let name = create(&host, &["-v", "d:/d"]);
+    host.exec(&name, "echo kept > f").ok();
+    host.sandmount(&["exec", "-d", &name, "--", "sleep", "600"]).ok();
+    host.sandmount(&["exec", "--service", &name, "--", "sleep", "700"]).ok();
+    let folder = host.state().join("sandboxes").join(&name);
+    let (snapshot, record) = (folder.join("machine.snapshot"), folder.join("machine.json"));
+    let overwrite =
+        || File::options().write(true).open(&snapshot).unwrap().write_all_at(b"damage", 9 << 20).unwrap();
+    let edit = |old: &str, new: &str| {
+        fs::write(&record, fs::read_to_string(&record).unwrap().replace(old, new)).unwrap()
+    };
+    let upgrade = || edit(r#""build":""#, r#""build":"0"#);
+    let change_a_program = || edit(r#"sleep":["#, r#"sleep":[1"#);
+    let cases: [(&dyn Fn(), _); 3] = [
+        (&overwrite, "damaged"),
+        (&upgrade, "another build"),
+        (&change_a_program, "sleep, which it was running"),
+    ];
+    for (spoil, reason) in cases {
+        assert_eq!(host.json(&["hibernate", &name])["processesKept"], true);
+        spoil();
+        host.sandmount(&["wake", &name]).fails(0, "cannot restore its processes").fails(0, reason);
+        assert!(host.json(&["inspect", &name])["processesLost"].as_str().unwrap().contains(reason));
+        assert_eq!(host.exec(&name, "cat f /d/f").ok(), "kept\nmounted\n");
+        let listed = host.json(&["ps", &name]);
+        assert!(
+            listed[0]["running"] == false && listed[1]["running"] == true && !snapshot.exists(),
+            "{listed}"
+        );
+    }
+    host.sandmount(&["hibernate", &name]).ok();
+    assert!(host.json(&["wake", &name])["processesLost"].is_null());
+}
+
+#[test]
+fn a_wake_needs_none_of_the_variables_and_one_that_fails_keeps_the_processes() {
+    let Some(host) = host() else { return };
+    let name = create(&host, &[]);
+    host.exec(&name, "sleep 600 &").ok();
+    host.sandmount(&["hibernate", &name]).ok();
+    let mut wake = host.command(&["wake", &name]);
+    Ran::of(wake.env("SANDMOUNT_QEMU", host.path("missing"))).fails(1, "SANDMOUNT_QEMU");
+    for variable in std::env::var("SANDMOUNT_TEST_ENV").unwrap().split(' ') {
+        wake.env_remove(variable);
+    }
+    Ran::of(&mut wake).ok();
+    assert_eq!(host.exec(&name, "pgrep -c sleep").ok(), "1\n");
+}

@@ -1,0 +1,93 @@
+//! A hibernated sandbox's machine: its snapshot, and what must be as it was for that to go on.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use sandmount_agent::protocol::User;
+use sandmount_spec::{Context, Error, ErrorKind, Limits, Result};
+use serde::{Deserialize, Serialize};
+
+use super::mounts::Table;
+use super::shape::Shape;
+use super::template::stamp;
+use crate::native::is_in_host_image;
+use crate::stored::{self, Stored};
+
+/// It is written last and removed first, so a snapshot is never used twice or half.
+const RECORD: &str = "machine.json";
+const SNAPSHOT: &str = "machine.snapshot";
+const MAX_WATCHED: usize = 10_000;
+
+/// What a machine is given when it starts, and keeps.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub(super) build: String,
+    pub(super) shape: Shape,
+    pub(super) limits: Limits,
+    pub(super) open_network: bool,
+    pub(super) proxy_port: Option<u16>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Saved {
+    pub(super) terms: Terms,
+    pub(super) user: User,
+    pub(super) mounts: Table,
+    /// The host's programs and libraries that it is running. With others in their place it would crash.
+    pub(super) in_use: BTreeMap<PathBuf, Option<(u64, i64)>>,
+}
+
+impl Stored for Saved {
+    const VERSION: u32 = 1;
+}
+
+pub(super) fn snapshot_path(dir: &Path) -> PathBuf {
+    dir.join(SNAPSHOT)
+}
+
+/// Takes the paths that the guest named, which are not trusted.
+pub(super) fn watch(mapped: Vec<PathBuf>) -> BTreeMap<PathBuf, Option<(u64, i64)>> {
+    let is_hosts =
+        |path: &PathBuf| is_in_host_image(path) && !path.components().any(|it| it == Component::ParentDir);
+    mapped.into_iter().filter(is_hosts).take(MAX_WATCHED).map(|path| (path.clone(), stamp(&path))).collect()
+}
+
+impl Saved {
+    pub(super) fn save(&self, dir: &Path) -> Result<()> {
+        stored::save(&dir.join(RECORD), self, true)
+    }
+
+    /// Also opens the snapshot. It fails if the machine could not go on under these terms.
+    pub(super) fn load(dir: &Path, terms: &Terms) -> Result<(Self, File)> {
+        let refuse = |reason: &str| Error::new(ErrorKind::Unavailable, reason);
+        let saved: Self =
+            stored::load(&dir.join(RECORD))?.ok_or_else(|| refuse("the saved machine is missing"))?;
+        if saved.terms.build != terms.build {
+            return Err(refuse("another build of sandmount saved the machine"));
+        }
+        if saved.terms != *terms {
+            return Err(refuse("its limits, its network or SANDMOUNT_ACCEL have changed"));
+        }
+        if let Some((path, _)) = saved.in_use.iter().find(|(path, before)| stamp(path) != **before) {
+            return Err(refuse(&format!("the host's {}, which it was running, has changed", path.display())));
+        }
+        Ok((saved, File::open(snapshot_path(dir)).context("cannot open the saved machine")?))
+    }
+}
+
+/// Call it before a guest runs: once the files have changed, the saved machine is wrong about them.
+pub(super) fn discard(dir: &Path) -> Result<()> {
+    let remove = |name| match fs::remove_file(dir.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        removed => removed.map(|()| true),
+    };
+    let discard = || {
+        if remove(RECORD)? {
+            File::open(dir)?.sync_all()?;
+        }
+        remove(SNAPSHOT).map(drop)
+    };
+    discard().context("cannot remove the saved machine")
+}
