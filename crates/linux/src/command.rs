@@ -59,8 +59,10 @@ impl Command<'_> {
         let mut script_argv = Strings::new([&shell].into_iter().chain(self.args));
         let groups = if let User::Switch(ids) = self.user { ids.raw_groups() } else { Vec::new() };
 
+        let limit = limit_for(self.tag);
+
         let mut steps = || {
-            self.detach().map_err(|errno| SpawnError::Process(errno.into()))?;
+            self.detach(limit).map_err(|errno| SpawnError::Process(errno.into()))?;
             self.become_user(&groups).map_err(|errno| SpawnError::User(errno.into()))?;
             process::chdir(self.dir).map_err(|errno| SpawnError::Dir(errno.into()))?;
             let mut reason = Errno::NOENT;
@@ -86,7 +88,7 @@ impl Command<'_> {
         failure.map_or(Ok(pid), Err)
     }
 
-    fn detach(&self) -> Result<(), Errno> {
+    fn detach(&self, limit: u64) -> Result<(), Errno> {
         self.cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
         process::setsid()?;
         if self.terminal {
@@ -94,8 +96,7 @@ impl Command<'_> {
         }
         descriptors::set_stdio(self.stdio)?;
         descriptors::close_on_exec()?;
-        let tag = Some(limit_for(self.tag));
-        process::setrlimit(Resource::Locks, Rlimit { current: tag, maximum: tag })
+        process::setrlimit(Resource::Locks, Rlimit { current: Some(limit), maximum: Some(limit) })
     }
 
     fn become_user(&self, groups: &[process::Gid]) -> Result<(), Errno> {
@@ -121,8 +122,11 @@ fn exec(program: &CStr, argv: &Strings<'_>, envp: &Strings<'_>) -> Errno {
 }
 
 /// High enough that a program which looks at the limit sees no limit to speak of.
+///
+/// A limit can only be lowered, so an agent that another agent started keeps its tags below its own.
 fn limit_for(tag: u32) -> u64 {
-    (1 << 40) + u64::from(tag)
+    let own = process::getrlimit(Resource::Locks).maximum;
+    own.map_or(1 << 40, |own| own / 2) + u64::from(tag)
 }
 
 /// Every process in this pid namespace but pid 1, in rising order.

@@ -181,3 +181,26 @@ fn every_namespace_is_the_sandboxs_own() {
         }
     }
 }
+
+#[test]
+fn a_privileged_root_mounts_its_own_filesystems_but_cannot_unlock_ours() {
+    let Some(host) = Host::root() else { return };
+    host.write("data/file", "kept\n");
+    let name = host.create(&["--provider-option", "privileged=true", "-v", "./data:/early:ro"]);
+    host.sandmount(&["mounts", "add", &name, "-v", "./data:/late:ro"]).ok();
+    let mount = "mkdir /own /fuse && mount -t tmpfs own /own && echo shared > /own/file && exec 3<>/dev/fuse \
+        && mount -cin -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 own /fuse && exec 3>&- && umount /fuse \
+        && unshare --mount-proc --pid --net --fork true";
+    host.exec(&name, mount).ok();
+    let unlock =
+        "for at in /early /late /usr; do mount -o remount,bind,rw $at || echo locked; done 2>/dev/null";
+    assert_eq!(
+        host.exec(&name, &format!("{unlock}; cat /own/file /late/file")).ok(),
+        "locked\nlocked\nlocked\nshared\nkept\n"
+    );
+    host.sandmount(&["mounts", "rm", &name, "/late"]).ok();
+    assert_eq!(host.exec(&name, "ls /late").ok(), "");
+
+    let refused = Host::ordinary().run(&["--provider-option", "privileged=true"], "true");
+    assert!(refused.stderr.contains("privileged needs sandmount to run as root"), "{}", refused.stderr);
+}

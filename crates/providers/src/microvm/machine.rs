@@ -115,7 +115,7 @@ impl VmMachine {
         let (link, connections) = Link::to_agent(socket);
         gateway.serve(connections);
         Ok(Self {
-            target: Target { rootless: id_range.is_none(), private },
+            target: Target { rootless: id_range.is_none(), private, mounts: None },
             vm: Arc::new(vm),
             link,
             socket: spare,

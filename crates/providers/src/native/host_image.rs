@@ -60,6 +60,8 @@ pub(super) fn account(wanted: Option<&str>) -> User {
             .unwrap_or_else(|| stranger(uid, gid)),
         Some(user) => match user.parse() {
             Ok(uid) => accounts::by_uid(uid).unwrap_or_else(|| stranger(uid, uid)),
+            // Programs written for E2B expect this account.
+            Err(_) if user == "user" => accounts::by_name(user).unwrap_or_else(|| stranger(1000, 1000)),
             // The search for that name inside the image then fails, and says so.
             Err(_) => accounts::by_name(user).unwrap_or_else(|| stranger(0, 0)),
         },

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::Control;
 use super::kernel_files::KernelFiles;
-use super::{network, root};
+use super::{network, privileged, root};
 use crate::IdRange;
 
 /// All that pid 1 is told. It stays in the sandbox's memory, so it holds no keys.
@@ -39,6 +39,7 @@ pub(crate) struct Plan {
     pub(crate) private: Vec<OsText>,
     pub(super) volatile: bool,
     pub(crate) open_network: bool,
+    pub(super) privileged: bool,
     /// How many cgroup files follow this message, for commands to join by.
     pub(super) cgroups: usize,
     pub(super) id_range: Option<IdRange>,
@@ -79,7 +80,7 @@ pub(super) fn main() -> Result<()> {
     agent.serve(control.into_socket())
 }
 
-/// Returns the agent, its default user, and the descriptors of an open network.
+/// Returns the agent, its default user, and descriptors: an open network's, and a privileged sandbox's mounts.
 fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
     let (id_range, _) = control.receive()?;
     descriptors::raise_limit();
@@ -96,14 +97,23 @@ fn prepare(control: &Control) -> Result<(Agent, User, Vec<OwnedFd>)> {
     let _ = tell_if_open.send(plan.open_network);
     rustix::system::sethostname(plan.hostname.as_str().as_bytes()).map_err(io::Error::from)?;
     let root = root::build(&plan, workload.as_ref().map(AsFd::as_fd))?;
-    let (namespaces, way_out, kernel_files) =
+    let (namespaces, mut way_out, mut kernel_files) =
         kernel.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
     namespaces.into_iter().try_for_each(namespace::enter).context("cannot enter the namespaces")?;
+    if plan.privileged {
+        kernel_files.open_up()?;
+    }
     kernel_files.attach(root.as_fd())?;
     root::enter(root).context("cannot enter the root")?;
 
     let user = plan.user.resolve()?;
-    let identities = confine(workload, &user).context("cannot drop privileges")?;
+    let identities = match workload {
+        Some(workload) if plan.privileged => {
+            way_out.push(privileged::enter(&workload).context("cannot give the workload its mounts")?);
+            Identities::Many
+        }
+        workload => confine(workload, &user).context("cannot drop privileges")?,
+    };
     Ok((Agent::new(plan.settings, user.clone(), identities)?.with_cgroups(cgroups), user, way_out))
 }
 

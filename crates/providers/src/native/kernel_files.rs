@@ -24,7 +24,7 @@ const LINKS: [(&str, &str); 5] = [
 pub(crate) struct KernelFiles {
     proc: Tree,
     /// To cover `/proc/keys`. The user's keys are not namespaced, and that file would name them.
-    null: Tree,
+    null: Option<Tree>,
     /// The kernel refuses one when the host's own is partly covered, as in a container. Few programs need it.
     sys: Option<Tree>,
     dev: Tree,
@@ -38,11 +38,19 @@ impl KernelFiles {
         let dev = Tree::create("tmpfs", &["mode=755"], Attributes::DEVICES).context("cannot mount /dev")?;
         Ok(Self {
             proc,
-            null: host_device("null").context("cannot bind /dev/null")?,
+            null: Some(host_device("null").context("cannot bind /dev/null")?),
             sys: Tree::create("sysfs", &[], Attributes::READ_ONLY.no_exec()).ok(),
             in_dev: fill(&dev).context("cannot fill /dev")?,
             dev,
         })
+    }
+
+    /// For a privileged sandbox.
+    pub(super) fn open_up(&mut self) -> Result<()> {
+        // The kernel lets it mount a `/proc` of its own only if nothing covers this one.
+        self.null = None;
+        let fuse = mknodat(&self.dev, "fuse", FileType::CharacterDevice, 0o666.into(), makedev(10, 229));
+        fuse.map_err(io::Error::from).context("cannot make /dev/fuse")
     }
 
     pub(crate) fn attach(self, root: BorrowedFd<'_>) -> Result<()> {
@@ -54,7 +62,7 @@ impl KernelFiles {
         for (name, tree) in &self.in_dev {
             tree.attach_at(&self.dev, name).with_context(|| format!("cannot mount /dev/{name}"))?;
         }
-        match self.null.attach_at(&self.proc, "keys") {
+        match self.null.map_or(Ok(()), |null| null.attach_at(&self.proc, "keys")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result.context("cannot mask /proc/keys"),
         }

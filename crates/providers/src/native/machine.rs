@@ -1,7 +1,7 @@
 //! The supervisor's side of a native sandbox.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -18,7 +18,7 @@ use super::network::Gateway;
 use super::pid1::Pid1;
 use super::placer::{PlacerProcess, Target};
 use super::resources::Resources;
-use super::{host_image, requirements, root};
+use super::{host_image, privileged, requirements, root};
 use crate::{Boot, Executable, IdRange, Machine, Placer};
 
 pub(super) struct NativeMachine {
@@ -32,6 +32,8 @@ pub(super) struct NativeMachine {
     resources: Resources,
     /// The mount namespace of a doomed sandbox. Undoing it is a fifth of a short run, and nobody need wait.
     doomed_mounts: OnceLock<File>,
+    /// Where mounts are placed, if the workload's mount namespace is only a copy of it.
+    original_mounts: Option<OwnedFd>,
 }
 
 impl Drop for NativeMachine {
@@ -51,6 +53,7 @@ impl NativeMachine {
         let resources = Resources::new(&boot, init.pid());
         let mut plan = plan(&boot, id_range, &gateway);
         let ready = async {
+            plan.privileged = privileged::is_wanted(boot.spec, id_range)?;
             let cgroups = resources.enforce_limits()?;
             plan.cgroups = cgroups.len();
             let workload = id_range.map(|ids| namespace::create_user(&IdMaps::range(ids.base, ids.count)));
@@ -58,10 +61,11 @@ impl NativeMachine {
             control.send(&plan, workload.as_ref().map(AsFd::as_fd))?;
             control.send_descriptors(&cgroups)?;
             let (user, _) = control.reply::<User>().await?;
-            gateway.route(&control).map(|()| user)
+            gateway.route(&control)?;
+            Ok((user, plan.privileged.then(|| control.receive_descriptor()).transpose()?))
         };
-        let user = match ready.await {
-            Ok(user) => user,
+        let (user, original_mounts) = match ready.await {
+            Ok(ready) => ready,
             Err(error) => {
                 init.kill();
                 init.exited().await;
@@ -84,6 +88,7 @@ impl NativeMachine {
             gateway,
             resources,
             doomed_mounts: OnceLock::new(),
+            original_mounts,
         })
     }
 }
@@ -109,6 +114,7 @@ pub(crate) fn plan(boot: &Boot<'_>, id_range: Option<IdRange>, gateway: &Gateway
         private: boot.private.iter().map(OsText::from).collect(),
         volatile: boot.disposable,
         open_network: gateway.is_open,
+        privileged: false,
         cgroups: 0,
         id_range,
         user,
@@ -136,11 +142,12 @@ impl Machine for NativeMachine {
     }
 
     fn placer(&self) -> Result<Box<dyn Placer>> {
+        let mounts = self.original_mounts.as_ref().map(privileged::path_to);
         // We have not reaped it, so the number is still its own.
         let (init, rootless) = (File::open(format!("/proc/{}", self.init.pid()))?, self.id_range.is_none());
         Ok(Box::new(PlacerProcess::spawn(
             &self.executable,
-            &Target { rootless, private: self.private.clone() },
+            &Target { rootless, private: self.private.clone(), mounts },
             init.as_fd(),
         )?))
     }

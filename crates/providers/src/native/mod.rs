@@ -16,6 +16,7 @@ pub(crate) mod machine;
 pub(crate) mod network;
 pub(crate) mod pid1;
 pub(crate) mod placer;
+mod privileged;
 mod processes;
 pub(crate) mod requirements;
 mod resources;
@@ -70,6 +71,10 @@ impl Provider for Native {
             Fork,
             Commit,
         ]
+    }
+
+    fn options(&self) -> &'static [&'static str] {
+        &[privileged::OPTION]
     }
 
     async fn checks(&self, _is_asked: bool) -> Vec<Check> {

@@ -27,6 +27,8 @@ use crate::{Attachment, Executable, MountId, Placer};
 pub(crate) struct Target {
     pub(crate) rootless: bool,
     pub(crate) private: Vec<OsText>,
+    /// The path of the mount namespace to change, if that is not pid 1's own.
+    pub(crate) mounts: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,7 +94,7 @@ impl Namespaces {
         let of_sandbox = |kind: &str| {
             io::Result::Ok(File::from(openat(&init, format!("ns/{kind}"), OFlags::CLOEXEC, Mode::empty())?))
         };
-        let sandbox = of_sandbox("mnt")?;
+        let sandbox = target.mounts.as_ref().map_or_else(|| of_sandbox("mnt"), File::open)?;
         let workload = if target.rootless {
             // Only in the outer user namespace, and in a copy of the host's mounts, may we bind them.
             namespace::enter(namespace::owner(&sandbox)?)?;
@@ -118,7 +120,7 @@ impl Namespaces {
         let init = File::open(format!("/proc/{sandbox}"))?.into();
         Ok(Self {
             workload: None,
-            ..Self::open(Target { rootless: false, private: Vec::new() }, Some(init))?
+            ..Self::open(Target { rootless: false, private: Vec::new(), mounts: None }, Some(init))?
         })
     }
 

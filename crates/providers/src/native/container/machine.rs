@@ -119,7 +119,8 @@ impl Machine for Contained {
     }
 
     fn placer(&self) -> Result<Box<dyn Placer>> {
-        let target = Target { rootless: self.id_range.is_none(), private: self.private.clone() };
+        let target =
+            Target { rootless: self.id_range.is_none(), private: self.private.clone(), mounts: None };
         Ok(Box::new(PlacerProcess::spawn(&self.executable, &target, self.guest.process.as_fd())?))
     }
 
