@@ -5,6 +5,7 @@
 //!
 //! Internal to sandmount: use the `sandmount` crate instead.
 
+pub mod guest;
 pub mod inside;
 mod link;
 pub mod protocol;

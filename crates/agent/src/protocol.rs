@@ -9,6 +9,8 @@ use sandmount_spec::{Command, Exit, FileInfo, OutputStream, TerminalSize, os_tex
 use sandmount_store::{Condition, List, Object, Posix, Version};
 use serde::{Deserialize, Serialize};
 
+use crate::guest::GuestCall;
+
 /// The tag of file contents and of standard input. Output is tagged with its [`OutputStream`].
 pub const BYTES: u8 = 3;
 /// Chunks of standard input that may be on their way. With so few, a signal never waits behind them.
@@ -60,6 +62,7 @@ pub enum Call {
     Resume,
     /// Asks every process to end, and gives them a moment to. Answered by `Result<()>`.
     Terminate,
+    Guest(Box<GuestCall>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -27,6 +27,7 @@ mod ending;
 mod exec;
 mod files;
 mod git;
+mod guest;
 mod host_path;
 mod images;
 mod keyed;
@@ -42,6 +43,7 @@ mod state;
 mod stopped;
 mod stores;
 mod supervisor;
+mod term;
 mod tools;
 mod volumes;
 
@@ -75,15 +77,19 @@ pub use crate::volumes::{VolumeInfo, Volumes};
 /// What the `sandmount` executable needs beyond the public interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use sandmount_agent::guest;
     pub use sandmount_providers::egress::HOST_NAME;
     pub use sandmount_providers::images::is_folder_image;
     use sandmount_providers::kubernetes;
     pub use sandmount_providers::native::is_in_host_image;
     pub use sandmount_providers::{Feature, PROVIDERS, provider};
 
+    pub use crate::guest::{Attached, Guest, Watching};
     pub use crate::prepare::{default_provider, read_small_file};
     pub use crate::sandbox_source::open as sandbox_store;
     pub use crate::serving::{Asleep, PROVIDERS_WITHOUT_ACCOUNTS, check_provider};
+    pub use crate::term::{Outcome, Term, TermChange};
+    pub use crate::volumes::contents::{Contents, Ownership, VolumeEntry};
 
     /// Gives the sandbox that this process is about to supervise a head start. Keep the result until the end.
     pub fn warm_up() -> Option<impl Sized> {

@@ -36,6 +36,7 @@ pub(crate) fn record(home: &Home, spec: SandboxSpec, image: Image) -> Result<Rec
         failure: None,
         processes_kept: false,
         processes_lost: None,
+        term: None,
     })
 }
 

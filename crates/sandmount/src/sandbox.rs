@@ -33,6 +33,8 @@ pub struct Sandbox {
     pub(crate) may_wake: bool,
     /// It is in the client's cluster, and `folder` does not exist.
     pub(crate) is_remote: bool,
+    /// A guest's uid and gid. Its calls are refused outside the sandbox's term.
+    pub(crate) guest: Option<(u32, u32)>,
 }
 
 /// Who takes a request.
@@ -51,7 +53,7 @@ pub(crate) struct Still {
 
 impl Sandbox {
     pub(crate) fn new(client: Client, folder: Folder) -> Self {
-        Self { client, folder, renew: None, may_wake: true, is_remote: false }
+        Self { client, folder, renew: None, may_wake: true, is_remote: false, guest: None }
     }
 
     pub fn name(&self) -> &Name {
@@ -241,7 +243,7 @@ impl Sandbox {
 
     /// Has the agent take a call.
     pub(crate) async fn call_agent(&self, call: &Call) -> Result<(Channel, Accepted)> {
-        self.call(&Request::Agent, Some(call)).await
+        self.call(&if self.guest.is_some() { Request::AgentInTerm } else { Request::Agent }, Some(call)).await
     }
 
     /// Has the supervisor accept a request, and starts one if need be.
@@ -255,7 +257,10 @@ impl Sandbox {
             match self.route(request, call).await? {
                 Route::Supervisor(channel, accepted) => return Ok((channel, accepted)),
                 Route::Stopped(..) if !self.may_wake => return Err(self.asleep()),
-                Route::Stopped(lease, record) => start::again(self, &lease, *record, since).await?,
+                Route::Stopped(lease, record) => {
+                    self.guest.map_or(Ok(()), |_| record.check_in_term())?;
+                    start::again(self, &lease, *record, since).await?;
+                }
             }
         }
         Err(Error::new(ErrorKind::Unavailable, format!("{} stops as soon as it has started", self.name())))

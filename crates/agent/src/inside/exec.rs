@@ -31,7 +31,15 @@ struct Session {
     terminal: Option<Arc<Sink>>,
 }
 
-pub(super) async fn run(agent: Arc<Agent>, command: Command, channel: Channel) -> Result<()> {
+/// Hears of a command's processes and of its exit, if it starts.
+pub(super) type Observer = oneshot::Sender<(Family, watch::Receiver<Option<Exit>>)>;
+
+pub(super) async fn run(
+    agent: Arc<Agent>,
+    command: Command,
+    channel: Channel,
+    observer: Option<Observer>,
+) -> Result<()> {
     let Channel { reader, mut writer } = channel;
     let timeout = command.timeout;
     // Until the first command, nothing else needs the agent, so that one does without the wait for a thread.
@@ -44,6 +52,7 @@ pub(super) async fn run(agent: Arc<Agent>, command: Command, channel: Channel) -
     match launched {
         Ok(Launch::Started(family, exit, streams)) => {
             let exit = watch_for_exit(family, exit, timeout);
+            let _ = observer.map(|observer| observer.send((family, exit.clone())));
             let result = converse(family, exit, streams, Channel { reader, writer }).await;
             if result.is_err() {
                 family.kill();

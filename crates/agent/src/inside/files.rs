@@ -20,15 +20,23 @@ use super::{Agent, blocking, mount_point, trees};
 use crate::protocol::{Attributes, BYTES, FileCall, FileReply, WriteMode};
 use crate::{CHUNK_LEN, Channel, Frame, gone};
 
-pub(super) async fn answer(agent: Arc<Agent>, path: PathBuf, call: FileCall, channel: Channel) -> Result<()> {
+/// With an `owner`, what it makes is that user's, and no permission bit stops it.
+pub(super) async fn answer(
+    agent: Arc<Agent>,
+    owner: Option<String>,
+    path: PathBuf,
+    call: FileCall,
+    channel: Channel,
+) -> Result<()> {
     let channel = Arc::new(Mutex::new(channel));
     let shared = channel.clone();
     let result = blocking(move || {
         let mut caller = Caller { channel: &mut shared.blocking_lock(), runtime: Handle::current() };
         let path = agent.settings.workdir.join(path);
-        match call {
-            FileCall::MountPoint { .. } => perform(&agent, &path, call, &mut caller),
-            _ => agent.as_default_user(|| perform(&agent, &path, call, &mut caller)),
+        match (&call, owner) {
+            (FileCall::MountPoint { .. }, _) => perform(&agent, &path, call, &mut caller),
+            (_, Some(owner)) => agent.as_owner(&owner, || perform(&agent, &path, call, &mut caller)),
+            (_, None) => agent.as_default_user(|| perform(&agent, &path, call, &mut caller)),
         }
     });
     let result = result.await.map(|()| FileReply::Done);

@@ -74,7 +74,7 @@ impl Agent {
 
 pub(super) async fn start(agent: Arc<Agent>, command: Command, caller: Channel) -> Result<()> {
     let (near, far) = tokio::io::duplex(2 * CHUNK_LEN);
-    tokio::spawn(exec::run(agent.clone(), command, Channel::new(far)));
+    tokio::spawn(exec::run(agent.clone(), command, Channel::new(far), None));
     join(&agent, Session { pipe: Channel::new(near), untaken: AtomicUsize::new(0) }, caller).await
 }
 

@@ -3,6 +3,7 @@
 mod children;
 mod exec;
 mod files;
+mod guest;
 mod lasting;
 mod launch;
 mod mount_point;
@@ -17,7 +18,7 @@ pub mod users;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sandmount_linux::seccomp::Password;
 use sandmount_spec::{Context, Result};
@@ -43,6 +44,7 @@ pub struct Agent {
     children: Children,
     folders: store::Folders,
     lasting: lasting::Lasting,
+    kept: OnceLock<guest::Kept>,
     proxy: Option<std::net::TcpListener>,
     cgroups: Vec<OwnedFd>,
 }
@@ -60,6 +62,7 @@ impl Agent {
             children: Children::default(),
             folders: store::Folders::default(),
             lasting: lasting::Lasting::default(),
+            kept: OnceLock::new(),
             proxy,
             cgroups: Vec::new(),
         };
@@ -113,13 +116,14 @@ impl Agent {
 
     async fn answer(self: Arc<Self>, mut channel: Channel) -> Result<()> {
         match channel.reader.message().await? {
-            Call::Exec(command) => return exec::run(self, command, channel).await,
+            Call::Exec(command) => return exec::run(self, command, channel, None).await,
             Call::Lasting(command) => return lasting::start(self, command, channel).await,
             Call::Rejoin(key) => return lasting::rejoin(&self, key, channel).await,
-            Call::File(path, call) => return files::answer(self, path, call, channel).await,
+            Call::File(path, call) => return files::answer(self, None, path, call, channel).await,
             Call::Search(search) => return search::answer(self, search, channel).await,
             Call::Store(path, call) => return store::answer(self, path, call, channel).await,
             Call::Connect(port) => return ports::connect(port, channel).await,
+            Call::Guest(call) => return Box::pin(guest::answer(self, *call, channel)).await,
             Call::Pause => self.children.pause().await,
             Call::Resume => self.children.resume(),
             Call::Terminate => children::terminate().await,

@@ -1,5 +1,6 @@
 //! The sandbox's users, as its own `/etc/passwd` and `/etc/group` give them, and acting as one.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, chown};
@@ -85,6 +86,32 @@ fn find(text: &str, passwd: &str, group: &str) -> Result<User> {
     Ok(user)
 }
 
+/// The names of users and groups, by their ids.
+pub(super) struct Names([HashMap<u32, String>; 2]);
+
+impl Names {
+    pub(super) fn load() -> Self {
+        let named = |line: &str| {
+            let mut fields = line.split(':');
+            let name = fields.next()?;
+            Some((fields.nth(1)?.parse().ok()?, format!("{name:.64}")))
+        };
+        // The first entry for an id is the one that counts.
+        Self(
+            ["/etc/passwd", "/etc/group"]
+                .map(|path| read_table(path).lines().rev().filter_map(named).collect()),
+        )
+    }
+
+    pub(super) fn user(&self, uid: u32) -> String {
+        self.0[0].get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub(super) fn group(&self, gid: u32) -> String {
+        self.0[1].get(&gid).cloned().unwrap_or_else(|| gid.to_string())
+    }
+}
+
 impl User {
     pub(super) fn ids(&self) -> Ids {
         Ids { uid: self.uid, gid: self.gid, groups: self.groups.clone() }
@@ -106,14 +133,23 @@ impl Agent {
 
     /// Runs `work` on this thread with just the default user's access to files.
     pub(super) fn as_default_user<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.as_user(&self.user, self.user.uid == 0, work)
+    }
+
+    /// Runs `work` on this thread with root's access to files, which it makes as `owner`.
+    pub(super) fn as_owner<T>(&self, owner: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.as_user(&resolve(owner)?, true, work)
+    }
+
+    fn as_user<T>(&self, user: &User, privileged: bool, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (user, own) = match self.identities {
-            Identities::Many => (self.user.ids(), Ids::default()),
+            Identities::Many => (user.ids(), Ids::default()),
             Identities::One(_) => {
                 let ids = Ids { groups: Vec::new(), ..self.user.ids() };
                 (ids.clone(), ids)
             }
         };
-        identity::with_file_access(&user, &own, self.user.uid == 0, work)?
+        identity::with_file_access(&user, &own, privileged, work)?
     }
 }
 

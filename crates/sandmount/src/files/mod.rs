@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use sandmount_agent::guest::GuestCall;
 use sandmount_agent::protocol::{Attributes, BYTES, FileCall, FileReply, WriteMode};
 use sandmount_agent::{CHUNK_LEN, Call, Channel, Frame, gone};
 use sandmount_spec::text::within_limit;
@@ -113,7 +114,7 @@ impl Files<'_> {
         self.send(path.as_ref(), WriteMode::Replace, Attributes::default(), contents).await
     }
 
-    async fn send(
+    pub(crate) async fn send(
         &self,
         path: &Path,
         how: WriteMode,
@@ -208,7 +209,12 @@ impl Files<'_> {
     }
 
     async fn call(&self, path: &Path, call: FileCall) -> Result<Channel> {
-        Ok(self.0.call_agent(&Call::File(checked(path)?.into(), call)).await?.0)
+        let path = checked(path)?.into();
+        let call = match self.0.guest {
+            Some((uid, gid)) => Call::Guest(Box::new(GuestCall::File(format!("{uid}:{gid}"), path, call))),
+            None => Call::File(path, call),
+        };
+        Ok(self.0.call_agent(&call).await?.0)
     }
 
     fn real_host_path(&self, path: &Path) -> Result<PathBuf> {
@@ -216,7 +222,7 @@ impl Files<'_> {
     }
 }
 
-fn checked(path: &Path) -> Result<&Path> {
+pub(crate) fn checked(path: &Path) -> Result<&Path> {
     within_limit("bytes in a path", path.as_os_str().len(), SandboxPath::MAX_LEN)?;
     if path.as_os_str().is_empty() {
         return Err(Error::invalid("the path is empty"));

@@ -14,6 +14,7 @@ use sandmount_spec::{
 use serde::{Deserialize, Serialize};
 
 use crate::git::Checkout;
+use crate::term::Term;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -40,6 +41,7 @@ pub(crate) struct Record {
     pub(crate) processes_kept: bool,
     /// Why the last machine could not be saved or restored.
     pub(crate) processes_lost: Option<String>,
+    pub(crate) term: Option<Box<Term>>,
 }
 
 /// What a flush of one mount said of conflicts, until a caller has heard it.
@@ -82,7 +84,8 @@ impl Record {
     }
 
     pub(crate) fn expires_at(&self) -> Option<SystemTime> {
-        self.created_at.checked_add(self.spec.ttl?)
+        let by_ttl = self.spec.ttl.and_then(|ttl| self.created_at.checked_add(ttl));
+        by_ttl.into_iter().chain(self.term.as_ref().and_then(|term| term.expires_at())).min()
     }
 
     pub(crate) fn has_expired(&self) -> bool {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use sandmount_agent::Call;
 use sandmount_spec::{Context, Error, ErrorKind, Name, Result, Status};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::protocol::Ending;
 use super::{Supervisor, daemon};
@@ -13,7 +13,7 @@ use crate::state::{Failure, Record};
 use crate::{Closed, changes, lock, start};
 
 /// How long the agent gets to do a thing that takes it a moment. It is not trusted to answer.
-const AGENT_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const AGENT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn unsent_hint(failure: Error, name: &Name) -> Error {
     failure.with_hint(format!(
@@ -44,27 +44,11 @@ impl Supervisor {
 
     /// Starts the tasks that end the sandbox when it is idle, too old, or dead.
     pub(super) fn watch_over(self: &Arc<Self>) {
-        let (idle_timeout, expires_at) = {
-            let record = lock(&self.record);
-            (record.spec.idle_timeout, record.expires_at())
-        };
+        let idle_timeout = lock(&self.record).spec.idle_timeout;
         if let Some(time) = idle_timeout {
             self.spawn(self.clone().hibernate_when_idle(time));
         }
-        if let Some(time) = expires_at {
-            let supervisor = self.clone();
-            self.spawn(async move {
-                // Unsent writes may have kept it past its time. Whoever woke it then gets to finish.
-                if time <= SystemTime::now() {
-                    drop(supervisor.activity.idle_for(Duration::from_secs(1)).await);
-                }
-                // Timers stand still while the host sleeps, and a TTL does not.
-                while let Ok(left) = time.duration_since(SystemTime::now()) {
-                    sleep(left.min(Duration::from_secs(60))).await;
-                }
-                supervisor.end_by_itself(Ending::Expire).await;
-            });
-        }
+        self.keep_deadlines(true);
         let supervisor = self.clone();
         self.spawn(async move {
             supervisor.machine.link().closed().await;

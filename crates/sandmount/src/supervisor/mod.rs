@@ -5,6 +5,7 @@
 mod activity;
 mod checkout;
 pub(crate) mod daemon;
+mod deadlines;
 mod keeping;
 mod lifecycle;
 mod mount_table;
@@ -22,7 +23,7 @@ use sandmount_spec::{Result, SandboxInfo, Status};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
 use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use self::activity::{Activity, Busy};
 pub(crate) use self::lifecycle::unsent_hint;
@@ -57,6 +58,8 @@ struct Supervisor {
     stores: Stores,
     mounts: MountTable,
     processes: Processes,
+    /// Dropping it stops the task that waits for the next deadline.
+    timer: Mutex<Option<DropGuard>>,
     /// Ends every task.
     ended: CancellationToken,
     lease: Arc<Lease>,
@@ -131,6 +134,7 @@ impl Supervisor {
             machine,
             mounts: MountTable::default(),
             processes,
+            timer: Mutex::default(),
             ended: CancellationToken::new(),
             lease,
             mourners: Mutex::default(),

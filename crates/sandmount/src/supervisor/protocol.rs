@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use crate::changes::review::Ask;
 use crate::state::{Folder, Home, Record};
 use crate::stores::Stores;
+use crate::term::TermChange;
 
 const VERSION: u32 = 1;
 
@@ -21,6 +22,10 @@ pub(crate) enum Request {
     Info,
     /// The rest of the connection is a call to the agent.
     Agent,
+    /// As `Agent`, but refused while the sandbox's term has it paused, and once that is over.
+    AgentInTerm,
+    /// Whether it was paused, and whether it is still to be hibernated.
+    ChangeTerm(TermChange),
     Wake,
     Pause,
     /// `Record`. The sandbox is flushed, and stays frozen until the connection closes.

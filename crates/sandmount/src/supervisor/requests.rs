@@ -45,15 +45,20 @@ impl Supervisor {
             Request::Info
             | Request::Processes
             | Request::Process(_, ProcessRequest::Info | ProcessRequest::Wait) => (true, false),
-            Request::Pause | Request::Hold(_) | Request::End(_) | Request::Flush(_) | Request::Review(..) => {
-                (false, false)
-            }
+            Request::Pause
+            | Request::ChangeTerm(_)
+            | Request::Hold(_)
+            | Request::End(_)
+            | Request::Flush(_)
+            | Request::Review(..) => (false, false),
             _ => (false, true),
         };
         let _busy = (!only_looks).then(|| self.activity.begin());
         let turn = if only_looks { None } else { Some(self.take_turn().await) };
-        let admitted = if needs_running { self.resume().await } else { Ok(()) };
-        if needs_running {
+        let in_term =
+            if matches!(request, Request::AgentInTerm) { lock(&self.record).check_in_term() } else { Ok(()) };
+        let admitted = if needs_running && in_term.is_ok() { self.resume().await } else { in_term };
+        if needs_running && admitted.is_ok() {
             self.catch_up().await;
         }
         let oom_kills = lock(&self.record).spec.limits.memory.map(|_| self.machine.oom_kills());
@@ -64,6 +69,7 @@ impl Supervisor {
             Request::Info => reply(&mut caller, Ok(self.info().await)).await,
             Request::Wake => reply(&mut caller, Ok(())).await,
             Request::Pause => reply(&mut caller, self.pause().await).await,
+            Request::ChangeTerm(change) => reply(&mut caller, self.change_term(change).await).await,
             Request::Hold(heir) => self.hold(caller, heir).await,
             Request::End(ending) => self.end_for(caller, ending).await,
             Request::AddMount(mount) => reply(&mut caller, self.add_mount(*mount).await).await,
@@ -101,7 +107,7 @@ impl Supervisor {
                 let result = self.process_request(id, request, &mut caller.reader).await;
                 reply(&mut caller, result).await
             }
-            Request::Agent => {
+            Request::Agent | Request::AgentInTerm => {
                 drop(turn);
                 match self.machine.link().open().await {
                     Ok(agent) => caller.relay(agent).await,

@@ -1,5 +1,7 @@
 //! Named volumes: folders that sandmount keeps, which outlive sandboxes and are shared between them.
 
+pub(crate) mod contents;
+
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -60,14 +62,16 @@ impl Volumes<'_> {
                 tree::remove(&doomed)?;
             }
             match fs::rename(volumes.join(name.as_str()), &doomed) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    Err(Error::new(ErrorKind::NotFound, format!("there is no volume named {name}")))
-                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(&name)),
                 renamed => renamed.map_err(Error::from).and_then(|()| tree::remove(&doomed)),
             }
         })
         .await
     }
+}
+
+fn missing(name: &Name) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no volume named {name}"))
 }
 
 fn describe(name: Name, records: &[Record]) -> VolumeInfo {
