@@ -195,7 +195,7 @@ impl Sandbox {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 ended => drop(ended?),
             },
-            TermChange::End(_) if hibernates => drop(self.hibernate().await?),
+            TermChange::End(_) if hibernates => _ = self.hibernate().await?,
             TermChange::End(_) => self.mounts().flush(None).await?,
             TermChange::EndIn(_) | TermChange::Retain(_) => {}
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sandmount::internal::Term;
 use sandmount::{Error, ErrorKind, Keyed, MountInfo, MountSpec, Result, Sandbox, SandboxSpec};
 use tokio::sync::oneshot;
 
@@ -47,6 +48,20 @@ impl Server {
     pub(crate) async fn create(self: &Arc<Self>, wanted: Wanted) -> Answer<Sandbox> {
         let (server, is_named) = (self.clone(), wanted.is_named());
         self.to_the_end(is_named, async move { server.create_now(wanted).await }).await
+    }
+
+    /// `admitted` is from [`Self::admit`]. Its term sees to a sandbox whose client has gone.
+    pub(crate) async fn create_with_term(
+        self: &Arc<Self>,
+        admitted: SandboxSpec,
+        term: Term,
+    ) -> Answer<Sandbox> {
+        let server = self.clone();
+        let create = async move {
+            let _room = server.capacity.sandbox(&server.client).await?;
+            Ok(server.client.create_with_term(admitted, term).await?)
+        };
+        self.to_the_end(true, create).await
     }
 
     pub(crate) async fn fork(self: &Arc<Self>, source: Sandbox, wanted: Wanted) -> Answer<Sandbox> {

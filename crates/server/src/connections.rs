@@ -74,7 +74,8 @@ async fn talk(server: Arc<Server>, router: Router, stream: TcpStream) {
             Router::new().fallback(async move || refusal)
         }
     };
-    let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    let connection =
+        http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).with_upgrades();
     let mut connection = std::pin::pin!(connection);
     // An error here is the client's own, and it is gone.
     if server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {

@@ -25,6 +25,7 @@ pub struct Allowed {
     pub ports: Vec<PortRule>,
     pub providers: Vec<String>,
     pub rclone: bool,
+    pub public_ports: bool,
 }
 
 pub(crate) enum Policy {
@@ -86,6 +87,11 @@ impl Policy {
             return Err(Error::new(ErrorKind::Permission, "a caller of this server cannot set that option"));
         }
         Ok(spec)
+    }
+
+    /// Whether a workload's ports may answer requests that have no token.
+    pub(crate) fn allows_public_ports(&self) -> bool {
+        matches!(self, Self::Confined(allowed) if allowed.public_ports)
     }
 
     pub(crate) fn admit_mount(&self, mut mount: MountSpec) -> Result<MountSpec> {

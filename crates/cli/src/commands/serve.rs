@@ -46,6 +46,9 @@ struct Permissions {
     /// rclone and its raw configs, which can read the server's files and run programs there
     #[arg(long, alias = "allow-rclone-config")]
     allow_rclone: bool,
+    /// Ports of E2B sandboxes that answer without a token, at PORT-ID.DOMAIN
+    #[arg(long)]
+    allow_public_ports: bool,
 }
 
 #[derive(Args)]
@@ -97,6 +100,7 @@ impl Serve {
                 ports: allow.allow_port,
                 providers: allow.allow_provider,
                 rclone: allow.allow_rclone,
+                public_ports: allow.allow_public_ports,
             },
             max_sandboxes: bounds.max_sandboxes,
             max_commands: bounds.max_commands,

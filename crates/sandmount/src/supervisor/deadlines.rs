@@ -37,7 +37,7 @@ impl Supervisor {
             {
                 supervisor.wait_until(time, is_patient).await;
                 let _turn = supervisor.take_turn().await;
-                let paused = match supervisor.suspend(outcome).await {
+                let paused = match supervisor.pause_for(outcome).await {
                     Ok(true) => supervisor.end(Ending::Hibernate).await,
                     paused => paused.map(drop),
                 };
@@ -66,7 +66,7 @@ impl Supervisor {
         let mut record = self.record();
         let was_paused = record.change_term(change)?;
         let hibernates = match change {
-            TermChange::End(outcome @ Outcome::Pause { .. }) => self.suspend(outcome).await?,
+            TermChange::End(outcome @ Outcome::Pause { .. }) => self.pause_for(outcome).await?,
             _ => false,
         };
         self.lease.save(&record)?;
@@ -77,7 +77,7 @@ impl Supervisor {
     }
 
     /// Stops the timeouts of its commands. It then freezes it, or returns `true` if it is to be hibernated.
-    async fn suspend(&self, outcome: Outcome) -> Result<bool> {
+    async fn pause_for(&self, outcome: Outcome) -> Result<bool> {
         if self.status() == Status::Running {
             let stop_clocks = async {
                 let mut channel = self.machine.link().open().await?;

@@ -61,6 +61,19 @@ impl Failure {
         }
     }
 
+    /// Its status and headers, with a body in another protocol's form.
+    pub(crate) fn with_body(&self, body: Json<serde_json::Value>) -> Response {
+        let mut response = self.clone().into_response();
+        *response.body_mut() = body.into_response().into_body();
+        response
+    }
+
+    /// For a protocol that tells of a failure within a reply that succeeds. The log still hears of it.
+    pub(crate) fn noted_in(&self, mut response: Response) -> Response {
+        response.extensions_mut().insert(self.clone());
+        response
+    }
+
     pub(super) fn no_key() -> Self {
         let error = Error::new(ErrorKind::Unauthorized, "the API key is missing or wrong")
             .with_hint("send it as `Authorization: Bearer KEY`; `sandmount serve --print-key` shows it");

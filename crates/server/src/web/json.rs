@@ -15,12 +15,12 @@ use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Number, Value};
 
-pub(super) const MAX_LEN: usize = 16 << 20;
+pub(crate) const MAX_LEN: usize = 16 << 20;
 const MAX_DEPTH: usize = 32;
 /// Each value takes some 30 times the memory of its shortest text.
 const MAX_VALUES: usize = 500_000;
 
-pub(super) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     check_shape(bytes)?;
     let value = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { bytes });
@@ -34,7 +34,7 @@ pub(crate) fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
     read("the request", value)
 }
 
-pub(super) fn from_query<T: DeserializeOwned>(query: &str) -> Result<T> {
+pub(crate) fn from_query<T: DeserializeOwned>(query: &str) -> Result<T> {
     // The parser would put U+FFFD there, and so name another file.
     if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
         return Err(Error::invalid("the query is not UTF-8"));

@@ -18,7 +18,9 @@ use axum::response::{IntoResponse, Response};
 use sandmount::{Error, ErrorKind};
 
 pub(crate) use self::failure::{Answer, Failure, Problem};
-pub(crate) use self::json::{Amount, Scalar, TextOr, from_value};
+pub(crate) use self::json::{
+    Amount, MAX_LEN as MAX_JSON_LEN, Scalar, TextOr, from_bytes, from_query, from_value,
+};
 pub(crate) use self::openapi::{Describe, Operation};
 pub(crate) use self::reply::{Created, Done, Download, Either, Emitter, Events, Json};
 pub(crate) use self::request::{App, Params, Query, Target, Upload};
@@ -48,19 +50,25 @@ async fn attend(State(server): App, request: Request, next: Next) -> Response {
     let (began, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
     let route = request.extensions().get::<MatchedPath>().cloned();
     let request = request.map(|body| request::watch(body, server.stall));
-    let mut response = if uri.path() == HEALTH || api_key::is_in(request.headers(), &server.key) {
-        next.run(request).await
-    } else {
-        Failure::no_key().into_response()
+    let route = route.as_ref().map_or("other", MatchedPath::as_str);
+    let traffic = compat::Traffic::of(&request);
+    let addressee = traffic.as_ref().map(|traffic| (traffic.route(&request), traffic.sandbox()));
+    let needs_no_key = uri.path() == HEALTH || compat::checks_its_own_token(route);
+    let mut response = match traffic {
+        Some(traffic) => traffic.answer(&server, request).await,
+        None if needs_no_key || api_key::is_in(request.headers(), &server.key) => next.run(request).await,
+        None => Failure::no_key().into_response(),
     };
     let (status, took) = (response.status(), began.elapsed());
     let failure = response.extensions_mut().remove::<Failure>();
-    if let Some(body) = failure.as_ref().and_then(|failure| compat::error_body(uri.path(), failure)) {
+    if let (Some(failure), None) = (&failure, &addressee)
+        && let Some(body) = compat::error_body(uri.path(), failure)
+    {
         *response.body_mut() = body.to_string().into();
     }
 
     // Paths, queries and messages may hold whatever a caller typed, so only the route is told.
-    let route = route.as_ref().map_or("other", MatchedPath::as_str);
+    let (route, addressee) = addressee.unwrap_or((route, None));
     let known = ["GET", "HEAD", "POST", "PUT", "DELETE"];
     let method = known.into_iter().find(|known| method == *known).unwrap_or("other");
     server.metrics.count(method, route, status, took);
@@ -68,6 +76,7 @@ async fn attend(State(server): App, request: Request, next: Next) -> Response {
         let mut parts = route.split('/').zip(uri.path().split('/'));
         let sandbox = parts.find(|(part, _)| *part == "{name}").map(|(_, name)| name);
         let sandbox = sandbox.filter(|name| name.parse::<sandmount::Name>().is_ok());
+        let sandbox = sandbox.or(addressee.as_ref().map(sandmount::Name::as_str));
         let (status, ms) = (status.as_u16(), took.as_micros() as f64 / 1000.0);
         match failure.filter(|failure| failure.error.kind() == ErrorKind::Internal) {
             Some(Failure { error, .. }) => {

@@ -80,7 +80,7 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
-    fn of(request: Request) -> Self {
+    pub(crate) fn of(request: Request) -> Self {
         let length =
             request.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         // It is from `watch`, inside a layer or two of axum's.
@@ -97,6 +97,10 @@ impl Upload {
 
     pub(crate) async fn next(&mut self) -> Result<Option<Bytes>> {
         self.chunks.try_next().await
+    }
+
+    pub(crate) fn into_chunks(self) -> BoxStream<'static, Result<Bytes>> {
+        self.chunks
     }
 
     pub(crate) fn into_reader(self) -> impl AsyncRead + Send + Unpin {

@@ -3,6 +3,7 @@
 mod api;
 mod callers;
 mod clients;
+mod e2b;
 mod lifecycle;
 mod limits;
 mod mcp;
