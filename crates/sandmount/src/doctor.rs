@@ -7,19 +7,21 @@ use futures_util::future::join_all;
 use sandmount_providers::{Check, DEFAULT_PROVIDER, Feature, PROVIDERS};
 use sandmount_spec::{Command, Error, ErrorKind, Limits, Result, SandboxSpec};
 
-use crate::Client;
+use crate::{Client, prepare};
 
 impl Client {
     /// What this machine can do, and the fix for each thing that it cannot. It starts one short-lived sandbox.
     ///
     /// Only the default provider's needs are `required`. The others are looked at, and not tried.
     pub async fn doctor(&self) -> Vec<Check> {
+        let default = prepare::default_provider().unwrap_or_else(|| DEFAULT_PROVIDER.to_owned());
         let mut checks = Vec::new();
         let found = join_all(PROVIDERS.iter().map(|provider| provider.checks(false))).await;
         for (provider, mut found) in PROVIDERS.iter().zip(found) {
             match provider.name() {
+                name if name != default => found.iter_mut().for_each(|check| check.required = false),
                 DEFAULT_PROVIDER => found.push(self.try_out(DEFAULT_PROVIDER).await),
-                _ => found.iter_mut().for_each(|check| check.required = false),
+                _ => {}
             }
             checks.extend(found);
         }

@@ -71,6 +71,9 @@ impl Mounts<'_> {
     ///
     /// It also sends what a killed supervisor left unsent. A conflict is an error of that kind.
     pub async fn flush(&self, path: Option<&SandboxPath>) -> Result<()> {
+        if let Some(remote) = self.0.remote() {
+            return Box::pin(remote.flush(path)).await;
+        }
         match self.0.route(&Request::Flush(path.cloned()), None).await? {
             Route::Supervisor(mut channel, _) => channel.reader.reply().await,
             Route::Stopped(lease, record) => {

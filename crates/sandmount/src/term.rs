@@ -147,17 +147,18 @@ impl Client {
     /// The name of every sandbox. It asks none of them.
     #[doc(hidden)]
     pub async fn names(&self) -> Result<Vec<Name>> {
-        Home::names_in(&self.home.sandboxes())
+        Ok([Home::names_in(&self.home.sandboxes())?, self.names_in_cluster().await?].concat())
     }
 
     /// Every sandbox whose term is not over. It asks none of them.
     #[doc(hidden)]
     pub async fn terms(&self) -> Result<Vec<(SandboxInfo, Term)>> {
-        let (client, names) = (self.clone(), self.names().await?);
+        let (client, names) = (self.clone(), Home::names_in(&self.home.sandboxes())?);
+        let in_cluster = self.records_in_cluster().await?;
         blocking(move || {
             // One whose record cannot be read must not hide the others.
             let records = names.into_iter().filter_map(|name| client.handle(name).folder.record().ok()?);
-            Ok(records.filter_map(|record| describe(&record).ok()).collect())
+            Ok(records.chain(in_cluster).filter_map(|record| describe(&record).ok()).collect())
         })
         .await
     }
@@ -180,14 +181,7 @@ impl Sandbox {
     /// At its end it goes as at a TTL: work that is nowhere else keeps it, hibernated.
     #[doc(hidden)]
     pub async fn change_term(&self, change: TermChange) -> Result<bool> {
-        let (was_paused, hibernates) = match self.route(&Request::ChangeTerm(change), None).await? {
-            Route::Supervisor(mut channel, _) => channel.reader.reply().await?,
-            Route::Stopped(lease, mut record) => {
-                let was_paused = record.change_term(change)?;
-                lease.save(&record)?;
-                (was_paused, false)
-            }
-        };
+        let (was_paused, hibernates) = self.record_term(change).await?;
         match change {
             TermChange::Resume(_) => self.wake().await?,
             TermChange::End(Outcome::Remove) => match self.end(Ending::Expire).await {
@@ -200,5 +194,21 @@ impl Sandbox {
             TermChange::EndIn(_) | TermChange::Retain(_) => {}
         }
         Ok(was_paused)
+    }
+
+    /// Returns whether it was paused, and whether it is still to be hibernated.
+    async fn record_term(&self, change: TermChange) -> Result<(bool, bool)> {
+        let request = Request::ChangeTerm(change);
+        let at_rest = |record: &mut Record| record.change_term(change).map(|was_paused| (was_paused, false));
+        if let Some(remote) = self.remote() {
+            return Box::pin(remote.edit(at_rest, &request)).await;
+        }
+        match self.route(&request, None).await? {
+            Route::Supervisor(mut channel, _) => channel.reader.reply().await,
+            Route::Stopped(lease, mut record) => {
+                let reply = at_rest(&mut record)?;
+                lease.save(&record).map(|()| reply)
+            }
+        }
     }
 }

@@ -11,8 +11,8 @@ use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
 use sandmount::internal::{
-    HOST_NAME, PROVIDERS_WITHOUT_ACCOUNTS, check_provider, default_provider, is_folder_image,
-    is_in_host_image,
+    Feature, HOST_NAME, PROVIDERS_WITHOUT_ACCOUNTS, check_provider, default_provider, is_folder_image,
+    is_in_host_image, provider,
 };
 use sandmount::{Client, Error, ErrorKind, GitSpec, HostRule, MountSpec, Port, Result, SandboxSpec, Source};
 use sandmount_spec::{Context, Host, Reach};
@@ -92,6 +92,17 @@ impl Policy {
     /// Whether a workload's ports may answer requests that have no token.
     pub(crate) fn allows_public_ports(&self) -> bool {
         matches!(self, Self::Confined(allowed) if allowed.public_ports)
+    }
+
+    /// Refuses volumes and images where no sandbox of this server could use them: each replica's would differ.
+    pub(crate) fn admit_local_storage(&self) -> Result<()> {
+        let (Self::Confined(allowed), Some(default)) = (self, default_provider()) else { return Ok(()) };
+        let is_here = |name: &String| provider(Some(name)).is_ok_and(|it| it.has(Feature::Volumes));
+        if allowed.providers.iter().chain([&default]).any(is_here) {
+            return Ok(());
+        }
+        let message = format!("this server keeps no volumes or images: its sandboxes run on {default}");
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     pub(crate) fn admit_mount(&self, mut mount: MountSpec) -> Result<MountSpec> {

@@ -49,14 +49,24 @@ impl Object for Event {
 }
 
 impl Event {
-    /// Whether it tells of something that waiting does not mend.
-    fn is_final(&self) -> bool {
-        match self.reason.as_str() {
-            "FailedBinding" | "ClaimLost" => true,
-            "ProvisioningFailed" | "FailedScheduling" => self.message.contains("\" not found"),
-            "FailedCreatePodSandBox" => self.message.contains("no runtime for"),
-            _ => false,
-        }
+    /// The error, if it tells of something that waiting does not mend.
+    fn failure(&self, is_placed: bool) -> Option<Error> {
+        let says = |text| self.message.contains(text);
+        let no_volume = ("its claim gets no volume", "check the option storage_class, or the default class");
+        // Once the pod has a node, what was said of its claim is out of date.
+        let (what, hint) = match (self.reason.as_str(), is_placed) {
+            ("FailedCreatePodSandBox", true) if says("no runtime for") => {
+                ("its pod cannot start", "check the option runtime_class")
+            }
+            ("FailedScheduling", false) if says("\" not found") || says("\" is being deleted") => (
+                "its claim was deleted, and its files with it",
+                "remove the sandbox with `sandmount rm --force`",
+            ),
+            ("FailedBinding", false) => no_volume,
+            ("ProvisioningFailed", false) if says("\" not found") => no_volume,
+            _ => return None,
+        };
+        Some(Error::new(ErrorKind::Unavailable, what).with_cause(self.message.clone()).with_hint(hint))
     }
 }
 
@@ -152,16 +162,8 @@ impl Api {
         // Events only explain, so the start goes on without them.
         let mut events = self.list::<Event>(&[("fieldSelector", &selector)]).await.unwrap_or_default();
         let is_placed = matches!(pod.progress(), Progress::Starting);
-        // Once it has a node, what was said about its claim is out of date.
-        let is_current = |event: &&Event| is_placed == (event.reason == "FailedCreatePodSandBox");
-        if let Some(event) = events.iter().filter(is_current).find(|event| event.is_final()) {
-            let (what, hint) = match is_placed {
-                true => ("its pod cannot start", "check the option runtime_class"),
-                false => ("its claim gets no volume", "check the option storage_class, or the default class"),
-            };
-            return Err(Error::new(ErrorKind::Unavailable, what)
-                .with_cause(event.message.clone())
-                .with_hint(hint));
+        if let Some(error) = events.iter().find_map(|event| event.failure(is_placed)) {
+            return Err(error);
         }
         events.retain(|event| event.r#type == "Warning");
         Ok(events.pop().map(|event| event.message))

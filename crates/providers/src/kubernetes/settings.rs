@@ -103,7 +103,7 @@ fn is_label_value(text: &str) -> bool {
         && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
 }
 
-/// A sandbox's provider options, on top of the variables that give their defaults.
+/// What a sandbox's provider options say.
 #[derive(Debug)]
 pub struct Placement {
     pub(super) runtime_class: Option<String>,
@@ -116,9 +116,13 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new(options: &BTreeMap<String, String>) -> Result<Self> {
-        let text =
-            |name: &str| options.get(name).cloned().or_else(|| variable(name)).filter(|it| !it.is_empty());
+    /// The options that this process's variables give a default.
+    pub fn defaults() -> BTreeMap<String, String> {
+        OPTIONS.iter().filter_map(|name| Some(((*name).to_owned(), variable(name)?))).collect()
+    }
+
+    pub fn new(options: &BTreeMap<String, String>, defaults: &BTreeMap<String, String>) -> Result<Self> {
+        let text = |name: &str| options.get(name).or(defaults.get(name)).cloned().filter(|it| !it.is_empty());
         let list = |name: &str| -> Vec<String> {
             let items = text(name).unwrap_or_default();
             items.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()

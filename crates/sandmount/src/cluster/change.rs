@@ -20,22 +20,22 @@ use crate::{Closed, prepare};
 const FORCE_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Remote<'_> {
-    /// Changes the record, and if the sandbox is running, has it follow with `request`, whose reply it returns.
+    /// Changes the record. If the sandbox is running, it follows by `request`, whose reply is then the result.
     ///
     /// The record comes first: a write must never reach a journal that the record does not lead to.
     pub(crate) async fn edit<T: DeserializeOwned>(
         &self,
-        change: impl Fn(&mut Record) -> Result<()>,
+        change: impl Fn(&mut Record) -> Result<T>,
         request: &Request,
-    ) -> Result<Option<T>> {
+    ) -> Result<T> {
         let api = self.api().await?;
         loop {
-            let (connection, mut known) = match self.reach(&Ask::Ping).await? {
+            let (connection, mut known) = match self.reach(&Ask::IsRunning).await? {
                 Reached::Pod(connection, ..) => (connection, self.unleased().await?),
                 Reached::Resting(mut known, _) => {
-                    change(known.record_mut()?)?;
+                    let result = change(known.record_mut()?)?;
                     match known.save(api).await? {
-                        Some(_) => return Ok(None),
+                        Some(_) => return Ok(result),
                         None => continue,
                     }
                 }
@@ -47,17 +47,20 @@ impl Remote<'_> {
             let before = known.entry.record.clone();
             change(known.record_mut()?)?;
             let Some(held) = Held::take(api, known, Purpose::Edit).await? else { continue };
-            // While the pod may have made the change, so must the record. Asking again is harmless.
-            let reply = match connection.ask(&Ask::Request(request)).await {
-                Ok(Answer::Accepted(mut channel, _)) => Some(channel.reader.message::<Result<T>>().await?),
-                Ok(Answer::Declined | Answer::Lost) => None,
-                Err(refusal) => Some(Err(refusal)),
+            let refusal = match connection.ask(&Ask::Request(request)).await {
+                Ok(Answer::Accepted(mut channel, _)) => match channel.reader.message::<Result<T>>().await? {
+                    Ok(reply) => return held.release(|_| {}).await.map(|()| reply),
+                    Err(refusal) => Err(refusal),
+                },
+                Ok(Answer::Declined) => Ok(()),
+                // The pod may have made the change, so the record keeps it. Asking again is harmless.
+                Ok(Answer::Lost) => {
+                    held.release(|_| {}).await?;
+                    continue;
+                }
+                Err(refusal) => Err(refusal),
             };
-            match reply {
-                Some(Err(error)) => return held.release(|entry| entry.record = before).await.and(Err(error)),
-                Some(Ok(reply)) => return held.release(|_| {}).await.map(|()| Some(reply)),
-                None => held.release(|_| {}).await?,
-            }
+            refusal.and(held.release(|entry| entry.record = before).await)?;
         }
     }
 
@@ -73,10 +76,10 @@ impl Remote<'_> {
 
     pub(crate) async fn add_mount(&self, mount: MountSpec) -> Result<MountInfo> {
         let add = |record: &mut Record| {
-            record.add_mount(mount.clone()).with_context(|| prepare::cannot_mount(&mount))
+            record.add_mount(mount.clone()).with_context(|| prepare::cannot_mount(&mount))?;
+            Ok(MountInfo::new(&mount, MountStatus::Pending, Default::default()))
         };
-        let mounted = self.edit(add, &Request::AddMount(Box::new(mount.clone()))).await?;
-        Ok(mounted.unwrap_or_else(|| MountInfo::new(&mount, MountStatus::Pending, Default::default())))
+        self.edit(add, &Request::AddMount(Box::new(mount.clone()))).await
     }
 
     /// The record comes last, for it must lead to the journal for as long as there is one.

@@ -4,10 +4,11 @@
 //! wait. It runs out when its holder dies. A holder that was only slow fails at its next write, so the
 //! callers' clocks need to agree only roughly.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use sandmount_providers::kubernetes::{Api, Object, Secret, sandbox_of, tunnel};
+use sandmount_providers::kubernetes::{Api, Object, Placement, Secret, sandbox_of, tunnel};
 use sandmount_providers::stored::{self, Stored};
 use sandmount_spec::{Error, ErrorKind, Name, Result, Status};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub(super) struct Entry {
     pub(super) state: State,
     /// How many pods it has had.
     pub(super) pods: u64,
+    /// Its callers' latest defaults for provider options. One who sets none must not wake it in a weaker runtime.
+    pub(super) defaults: BTreeMap<String, String>,
     secret: [u8; 32],
     lease: Option<Term>,
 }
@@ -71,6 +74,11 @@ impl Entry {
     pub(super) fn lease(&self) -> Option<(Purpose, Duration)> {
         let term = self.lease?;
         Some((term.purpose, term.until.duration_since(SystemTime::now()).ok()?))
+    }
+
+    /// As on one machine, a sandbox has a record to show once its first start has succeeded.
+    pub(super) fn into_record(self) -> Option<Record> {
+        self.record.filter(|_| !matches!(self.state, State::New))
     }
 
     /// As far as the entry alone can tell.
@@ -153,7 +161,14 @@ impl Held {
     /// Takes the name for a new sandbox. `None` if it is taken.
     pub(super) async fn create(api: &Api, name: &Name, record: Option<Record>) -> Result<Option<Self>> {
         let term = Term::new(Purpose::Start);
-        let entry = Entry { record, state: State::New, pods: 1, secret: tunnel::nonce()?, lease: Some(term) };
+        let entry = Entry {
+            record,
+            state: State::New,
+            pods: 1,
+            defaults: Placement::defaults(),
+            secret: tunnel::nonce()?,
+            lease: Some(term),
+        };
         let mut secret = api.new_secret(name);
         secret.set_record(&stored::encode(&entry)?, entry.due());
         Ok(api.create(&secret).await?.map(|secret| Self::new(api, Known { secret, entry }, term)))

@@ -21,12 +21,13 @@ mod start;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use sandmount_providers::images::Image;
 use sandmount_providers::kubernetes::{self, Api, Object, Placement, Pod, Secret, Settings, sandbox_of};
 use sandmount_spec::{Context, ErrorKind, Name, Result, SandboxInfo, SandboxSpec};
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 
 use self::connection::Connections;
 use self::entry::Known;
@@ -42,6 +43,8 @@ pub(crate) struct Cluster {
     settings: Settings,
     api: OnceCell<Api>,
     connections: Connections,
+    /// The latest list of names, and when it was asked for.
+    names: Mutex<Option<(Instant, Vec<Name>)>>,
 }
 
 /// From [`Sandbox::remote`].
@@ -61,7 +64,12 @@ impl Cluster {
     }
 
     fn new(settings: Settings) -> Arc<Self> {
-        Arc::new(Self { settings, api: OnceCell::new(), connections: Connections::default() })
+        Arc::new(Self {
+            settings,
+            api: OnceCell::new(),
+            connections: Connections::default(),
+            names: Mutex::default(),
+        })
     }
 
     async fn api(&self) -> Result<&Api> {
@@ -126,6 +134,26 @@ impl Client {
         Ok(infos)
     }
 
+    /// Callers who come together share one list, so that a flood of them is no flood for the API server.
+    pub(crate) async fn names_in_cluster(&self) -> Result<Vec<Name>> {
+        let Some(cluster) = &self.cluster else { return Ok(Vec::new()) };
+        let came = Instant::now();
+        let mut latest = cluster.names.lock().await;
+        if let Some((_, names)) = latest.as_ref().filter(|(asked, _)| *asked >= came) {
+            return Ok(names.clone());
+        }
+        let asked = Instant::now();
+        let names = cluster.api().await?.all::<Secret>().await?.iter().filter_map(sandbox_of).collect();
+        Ok(latest.insert((asked, names)).1.clone())
+    }
+
+    /// Those that have started, and can be read.
+    pub(crate) async fn records_in_cluster(&self) -> Result<Vec<Record>> {
+        let Some(cluster) = &self.cluster else { return Ok(Vec::new()) };
+        let secrets = cluster.api().await?.all::<Secret>().await?;
+        Ok(secrets.into_iter().filter_map(|secret| Known::new(secret).ok()?.entry.into_record()).collect())
+    }
+
     fn remote_handle(&self, name: Name) -> Sandbox {
         Sandbox { is_remote: true, ..self.handle(name) }
     }
@@ -133,7 +161,7 @@ impl Client {
     /// Checks what only the cluster's settings can tell, and names the image, which the nodes pull.
     pub(crate) fn cluster_image(&self, spec: &SandboxSpec) -> Result<Image> {
         let cluster = self.cluster.as_ref().ok_or_else(Settings::not_chosen)?;
-        Placement::new(&spec.provider_options)?;
+        Placement::new(&spec.provider_options, &Placement::defaults())?;
         Ok(Image { name: cluster.settings.image(spec.image.as_deref())?, host: false, ..Image::host() })
     }
 
@@ -187,7 +215,7 @@ impl<'a> Remote<'a> {
     }
 
     pub(crate) async fn record(&self) -> Result<Option<Record>> {
-        Ok(self.load().await?.and_then(|known| known.entry.record))
+        Ok(self.load().await?.and_then(|known| known.entry.into_record()))
     }
 
     /// Whether this process has a link to its pod, which it had a moment ago at least.

@@ -17,8 +17,10 @@ const VERSION: u32 = 1;
 pub(super) enum Ask<R = Request> {
     /// It goes on as the supervisor's protocol does.
     Request(R),
-    /// It is accepted if the machine runs. Nothing follows.
+    /// It is accepted at once, even during a long start. Nothing follows.
     Ping,
+    /// It is accepted if the machine runs. Nothing follows.
+    IsRunning,
     /// Data frames follow, and then a `Result<()>`.
     Logs { id: u32, follow: bool },
     /// Starts the machine, and answers `Result<Started>`. It is not idle until the channel closes.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use sandmount_agent::{Call, Channel, Frame, gone};
-use sandmount_spec::{Error, ErrorKind, OutputStream, Result};
+use sandmount_spec::{Error, ErrorKind, OutputStream, Result, SandboxPath};
 
 use super::Remote;
 use super::connection::{Answer, Connection};
@@ -75,6 +75,9 @@ impl Remote<'_> {
                 }
                 Reached::Resting(..) if !self.sandbox.may_wake => return Err(self.sandbox.asleep()),
                 Reached::Resting(known, work) => {
+                    if self.sandbox.guest.is_some() {
+                        known.record()?.check_in_term()?;
+                    }
                     _awake = self.wake(*known, work, since).await?;
                     starts += usize::from(_awake.is_some());
                 }
@@ -86,6 +89,21 @@ impl Remote<'_> {
     /// For a request that does not. If the sandbox is not running, a sidecar alone answers.
     pub(crate) async fn route(&self, request: &Request) -> Result<(Channel, Accepted)> {
         self.open(&Ask::Request(request)).await.map(|(_, channel, accepted)| (channel, accepted))
+    }
+
+    /// It starts no pod for a sandbox that has nothing to send.
+    pub(crate) async fn flush(&self, path: Option<&SandboxPath>) -> Result<()> {
+        let request = Request::Flush(path.cloned());
+        let mut channel = match self.reach(&Ask::Request(&request)).await? {
+            Reached::Pod(_, channel, _) => channel,
+            Reached::Resting(known, work) => {
+                if !known.record()?.mounts_at(path)?.iter().any(|mount| work.needs_flush(mount)) {
+                    return Ok(());
+                }
+                self.route(&request).await?.0
+            }
+        };
+        channel.reader.reply().await
     }
 
     pub(super) async fn open(&self, ask: &Ask<&Request>) -> Result<(Arc<Connection>, Channel, Accepted)> {

@@ -42,7 +42,7 @@ impl Remote<'_> {
                 Ok(Found::Leased(known)) if matches!(known.entry.state, State::New) => {
                     known.lease_ends(self.api().await?).await?;
                 }
-                Ok(Found::Online(connection)) => match connection.ask(&Ask::Ping).await? {
+                Ok(Found::Online(connection)) => match connection.ask(&Ask::IsRunning).await? {
                     Answer::Accepted(..) => return Ok(None),
                     Answer::Declined | Answer::Lost => self.retire(&connection).await?,
                 },
@@ -181,7 +181,7 @@ fn plan(known: &Known, has_workload: bool) -> Result<Plan<'_>> {
     let record = known.record()?;
     Ok(Plan {
         secret: &known.secret,
-        placement: Placement::new(&record.spec.provider_options)?,
+        placement: Placement::new(&record.spec.provider_options, &known.entry.defaults)?,
         number: known.entry.pods,
         workload: has_workload.then_some((record.image.name.as_str(), record.spec.limits)),
     })
@@ -189,6 +189,7 @@ fn plan(known: &Known, has_workload: bool) -> Result<Plan<'_>> {
 
 fn give_a_pod(entry: &mut Entry, record: Option<Record>) {
     (entry.record, entry.state, entry.pods) = (record, State::InPod, entry.pods + 1);
+    entry.defaults.extend(Placement::defaults());
 }
 
 /// Leaves the sandbox with no pod, and the error for those who waited.

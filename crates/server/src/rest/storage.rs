@@ -37,6 +37,7 @@ async fn list_volumes(State(server): App) -> Answer<Json<Vec<VolumeInfo>>> {
 }
 
 async fn create_volume(State(server): App, Json(volume): Json<Named>) -> Answer<Created<VolumeInfo>> {
+    server.policy.admit_local_storage()?;
     Ok(Created(server.client.volumes().create(&volume.name)?))
 }
 
@@ -58,6 +59,7 @@ async fn list_images(State(server): App) -> Answer<Json<Vec<ImageInfo>>> {
 }
 
 async fn pull(State(server): App, Json(image): Json<Named>) -> Answer<Created<ImageInfo>> {
+    server.policy.admit_local_storage()?;
     Ok(Created(server.client.images().pull(&image.name).await?))
 }
 
@@ -78,6 +80,7 @@ async fn import(
     Query(options): Query<ImportOptions>,
     archive: Upload,
 ) -> Answer<Created<Vec<ImageInfo>>> {
+    server.policy.admit_local_storage()?;
     let archive = SyncIoBridge::new(archive.into_reader());
     Ok(Created(server.client.images().import_from(archive, options.name.as_deref()).await?))
 }

@@ -371,3 +371,17 @@ fn a_flag_that_cannot_work_stops_the_server_from_starting() {
     let taken = Tripwire::new();
     host.sandmount(&["serve", "--listen", &format!("127.0.0.1:{}", taken.port())]).fails(3, "cannot listen");
 }
+
+#[test]
+fn a_server_that_sends_sandboxes_elsewhere_offers_nothing_of_its_own_machine() {
+    let host = Host::new();
+    let mut command = Server::command(&host, &[]);
+    let server =
+        Server::of(&host, command.env("SANDMOUNT_API_KEY", KEY).env("SANDMOUNT_PROVIDER", "kubernetes"));
+    server.post("/v1/sandboxes", json!({ "provider": "native" })).fails(
+        403,
+        "permission",
+        "--allow-provider native",
+    );
+    server.post("/v1/volumes", json!({ "name": "v" })).fails(422, "unsupported", "run on kubernetes");
+}

@@ -23,11 +23,12 @@ impl Sidecar {
             Ok(ask) => ask,
             Err(error) => return reply::<()>(&mut caller, Err(error)).await,
         };
-        let only_looks = matches!(ask, Ask::Ping | Ask::Request(Request::Info));
+        let only_looks = matches!(ask, Ask::Ping | Ask::IsRunning | Ask::Request(Request::Info));
         let _busy = (!only_looks).then(|| self.activity.begin());
         match ask {
             Ask::Request(request) => self.request(request, caller).await,
-            Ask::Ping => {
+            Ask::Ping => accept(&mut caller, true).await,
+            Ask::IsRunning => {
                 let is_running = matches!(*self.phase.read().await, Phase::Running);
                 accept(&mut caller, is_running && self.is_supervised().await).await
             }

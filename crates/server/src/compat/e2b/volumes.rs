@@ -33,6 +33,7 @@ pub(super) async fn create(
     State(server): App,
     Json(NewVolume { name }): Json<NewVolume>,
 ) -> Answer<Created<Value>> {
+    server.policy.admit_local_storage()?;
     let volumes = server.client.volumes();
     if volumes.contents(&name).is_ok() {
         return Err(

@@ -50,3 +50,13 @@ fn a_missing_permission_is_named_and_harms_no_sandbox() {
     assert_eq!((host.status(&name), host.sandbox_folders()), ("failed".into(), vec![name.clone()]));
     assert_eq!(host.exec(&name, "cat f").ok(), "kept\n");
 }
+
+#[test]
+fn a_claim_that_was_deleted_is_never_replaced_by_an_empty_one() {
+    let Some(host) = host() else { return };
+    let name = create(&host, &["--provider-option", "schedule_timeout=2s"]);
+    host.sandmount(&["hibernate", &name]).ok();
+    host.kubectl(&["delete", "persistentvolumeclaims"]).ok();
+    host.exec(&name, "true").fails(125, "its claim was deleted");
+    host.sandmount(&["rm", &name]).ok();
+}

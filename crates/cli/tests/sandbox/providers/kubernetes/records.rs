@@ -5,9 +5,11 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use futures_util::future::join_all;
-use sandmount::{Client, Error, SandboxSpec};
+use sandmount::internal::{Outcome, Term, TermChange};
+use sandmount::{Client, Error, ErrorKind, SandboxSpec};
 use sandmount_testkit::Bucket;
 use serde_json::json;
 
@@ -26,6 +28,7 @@ fn hibernation_deletes_the_pod_and_removal_all_the_rest() {
 
     bucket.put("in/f", "later");
     host.sandmount(&["mounts", "add", &name, "--mount", &bucket.mount("in", "path=/in")]).ok();
+    host.sandmount(&["mounts", "flush", &name]).ok();
     assert_eq!(host.json(&["inspect", &name])["mounts"][0]["stagedChanges"], 1);
     assert!(host.objects("pods").is_empty());
 
@@ -70,6 +73,29 @@ async fn callers_that_share_only_the_cluster_get_one_sandbox_for_a_key() {
     assert!(host.sandbox_folders().is_empty());
 }
 
+#[tokio::test]
+async fn a_term_that_one_caller_changes_holds_for_the_others() {
+    let Some(host) = host() else { return };
+    let (hour, pause) = (Duration::from_secs(3600), Outcome::Pause { keeps_processes: false });
+    let (spec, term) =
+        (SandboxSpec::new().with_provider("kubernetes"), Term::new(hour, pause, None, json!(null)));
+    let mine = host.client().create_with_term(spec, term).await.unwrap();
+    let guest = mine.enter(None).await.unwrap().unwrap();
+    guest.files().write("f", "kept").await.unwrap();
+
+    let other = host.client();
+    assert_eq!(other.names().await.unwrap(), [mine.name().clone()]);
+    let theirs = other.get(mine.name().as_str()).unwrap();
+    assert!(!theirs.change_term(TermChange::End(pause)).await.unwrap());
+    assert_eq!(guest.files().read("f").await.unwrap_err().kind(), ErrorKind::NotReady);
+    assert!(other.terms().await.unwrap()[0].1.is_paused() && host.objects("pods").is_empty());
+
+    assert!(theirs.change_term(TermChange::Resume(hour)).await.unwrap());
+    assert_eq!(&guest.files().read("f").await.unwrap()[..], b"kept");
+    theirs.change_term(TermChange::End(Outcome::Remove)).await.unwrap();
+    assert!(host.sandbox_folders().is_empty());
+}
+
 #[test]
 fn the_sandbox_of_a_run_that_is_killed_stops_and_is_pruned() {
     let Some(host) = host() else { return };
@@ -81,6 +107,19 @@ fn the_sandbox_of_a_run_that_is_killed_stops_and_is_pruned() {
     wait_for_status(&host, "job", "hibernated");
     assert_eq!(host.sandmount(&["prune"]).ok(), "job\n");
     assert!(host.sandbox_folders().is_empty());
+}
+
+#[test]
+fn a_caller_with_no_defaults_wakes_a_sandbox_where_its_creator_put_it() {
+    let Some(host) = host() else { return };
+    let mut command = host.command(&["create", "--name", "job"]);
+    command
+        .env("SANDMOUNT_PROVIDER", "kubernetes")
+        .env("SANDMOUNT_KUBE_NODE_SELECTOR", "kubernetes.io/os=linux");
+    Ran::of(&mut command).ok();
+    host.sandmount(&["hibernate", "job"]).ok();
+    host.sandmount(&["wake", "job"]).ok();
+    assert_eq!(only(&host, "pods")["spec"]["nodeSelector"], json!({ "kubernetes.io/os": "linux" }));
 }
 
 #[test]
