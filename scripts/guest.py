@@ -70,6 +70,9 @@ class Guest:
         names = "\n".join(["host", *files]).encode()
         pack: list[str | Path] = [busybox, "cpio", "-o", "-H", "newc", "-F", "../initramfs.cpio"]
         subprocess.run(pack, input=names, cwd=root, capture_output=True, check=True)
+        # QEMU puts it at the top of memory, and spares the firmware's page only if it is whole pages.
+        archive = self.folder / "initramfs.cpio"
+        archive.write_bytes(archive.read_bytes() + bytes(-archive.stat().st_size % 4096))
 
     def _spawn(self, command: list[str | Path], *sockets: socket.socket) -> None:
         descriptors = [end.fileno() for end in sockets]

@@ -188,13 +188,6 @@ pub fn enter_as_root(namespace: impl AsFd) -> io::Result<()> {
     Ok(identity::become_user(0, 0, &[])?)
 }
 
-/// Enters a user namespace and becomes its root, as an ordinary user is root of one that they have made.
-pub fn enter_as_sole_root(namespace: impl AsFd) -> io::Result<()> {
-    enter_as_root(namespace)?;
-    // After a change of ids, our files in /proc would be closed even to us.
-    Ok(process::set_dumpable_behavior(process::DumpableBehavior::Dumpable)?)
-}
-
 /// Moves into a new user namespace below the present one.
 pub fn nest_user(maps: &IdMaps) -> io::Result<()> {
     unshare(UnshareFlags::NEWUSER)?;

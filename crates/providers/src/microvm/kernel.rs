@@ -81,8 +81,16 @@ impl Kernel {
         MODULES.iter().filter_map(find).collect()
     }
 
+    /// Its bytes, with a header that asks for the initramfs low in memory. QEMU would put that at the very
+    /// top, where its last page may overwrite the firmware's tables, and the kernel then hangs.
     pub(super) fn read(&self) -> io::Result<Vec<u8>> {
-        fs::read(&self.path)
+        const HIGHEST_ADDRESS: u32 = (448 << 20) - 1;
+        const CAN_BE_ABOVE_4G: u8 = 2;
+        let mut bytes = fs::read(&self.path)?;
+        let header = bytes.get_mut(0x22c..=0x236).ok_or(io::ErrorKind::UnexpectedEof)?;
+        header[..4].copy_from_slice(&HIGHEST_ADDRESS.to_le_bytes());
+        header[10] &= !CAN_BE_ABOVE_4G;
+        Ok(bytes)
     }
 }
 

@@ -115,7 +115,7 @@ impl Template {
     fn bootable(&self) -> Result<Bootable> {
         let (mut kernel, initramfs) = (memory_file("kernel")?, memory_file("initramfs")?);
         kernel.write_all(&self.tools.kernel.read()?)?;
-        // The guest does not clear it after use, so its size is part of every snapshot.
+        // What the guest does not clear of it is part of every snapshot.
         let mut out = zstd::Encoder::new(&initramfs, 1)?;
         initramfs::write(&mut out, &Kit::of(&self.executable.path)?, &self.tools.kernel.modules()?)?;
         out.finish()?;

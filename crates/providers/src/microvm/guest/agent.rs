@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use sandmount_agent::inside::Agent;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use sandmount_agent::inside::{Agent, Identities};
 use sandmount_agent::protocol::User;
 use sandmount_linux::mount::{Attributes, Tree};
 use sandmount_linux::namespace::{self, IdMaps};
@@ -77,10 +78,20 @@ fn prepare(control: &Control, ahead: Ahead) -> Result<(Agent, User)> {
     let user = sandbox.user.resolve()?;
     let confined = match sandbox.has_many_users {
         true => init::confine(Some(ahead.many_users), &user),
-        false => namespace::enter_as_sole_root(ahead.one_user).and_then(|()| init::confine(None, &user)),
+        false => confine_to_one(ahead.one_user, &user),
     };
     let agent = Agent::new(sandbox.settings, user.clone(), confined.context("cannot drop privileges")?)?;
     Ok((agent.with_cgroups(cgroup.into_iter().collect()), user))
+}
+
+/// A process that has changed its ids, or is sealed, finds its files in `/proc` owned by the guest's root, and
+/// so cannot map ids. It stays closed to the workload all the same, by a capability that only it has.
+fn confine_to_one(outer: OwnedFd, user: &User) -> io::Result<Identities> {
+    let unseal = || set_dumpable_behavior(DumpableBehavior::Dumpable);
+    namespace::enter_as_root(outer)?;
+    unseal()?;
+    let identities = init::confine(None, user)?;
+    Ok(unseal().map(|()| identities)?)
 }
 
 /// Mounts a folder of a share on itself.

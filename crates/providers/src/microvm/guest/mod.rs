@@ -169,7 +169,7 @@ impl Guest {
     }
 }
 
-/// Clears what booting left in memory: the first copy of the executable, and the kernel before it was unpacked.
+/// Clears what booting left in memory: the initramfs, its files, and the kernel before it was unpacked.
 fn rehearse() -> Result<()> {
     let executable = fs::metadata(Path::new("/").join(OWN).join(EXECUTABLE))?.len();
     Ok(memory::clear(executable + (128 << 20))?)

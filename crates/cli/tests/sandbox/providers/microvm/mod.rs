@@ -93,6 +93,11 @@ fn an_ordinary_user_owns_the_files_and_keeps_processes_too() {
     assert_eq!(host.json(&["hibernate", &name])["processesKept"], true);
     assert_eq!(host.exec(&name, "cat /out/f /data/f ~/f; pgrep -c sleep").ok(), "a\nb\nc\n1\n");
     assert_eq!(host.sandmount(&["exec", "-u", "0", &name, "--", "id", "-u"]).ok(), "0\n");
+    for user in ["0", &host.uid.to_string()] {
+        let open_pid_1 =
+            ["exec", "-u", user, &name, "--", "cat", "/proc/1/mem", "/proc/1/environ", "/proc/1/fd/0"];
+        assert_eq!(host.sandmount(&open_pid_1).stderr.matches("Permission denied").count(), 3);
+    }
 }
 
 #[test]
