@@ -47,14 +47,14 @@ pub(super) fn mapped_files() -> BTreeSet<String> {
     paths
 }
 
-/// Forgets the files that are not in use if there are too many, so that virtiofsd closes them.
-pub(super) fn limit_inodes(max: u64) -> io::Result<()> {
+/// How many files the kernel remembers. Some ten thousand are its own.
+pub(super) fn inodes() -> io::Result<u64> {
     let count = fs::read_to_string("/proc/sys/fs/inode-nr")?;
-    let count = count.split_whitespace().next().and_then(|count| count.parse().ok()).unwrap_or(0);
-    if max < count { drop_caches() } else { Ok(()) }
+    Ok(count.split_whitespace().next().and_then(|count| count.parse().ok()).unwrap_or(0))
 }
 
-fn drop_caches() -> io::Result<()> {
+/// Forgets the files that are not in use, so that virtiofsd closes them.
+pub(super) fn drop_caches() -> io::Result<()> {
     // The 4 keeps the kernel from saying so on the console.
     fs::write("/proc/sys/vm/drop_caches", "4")?;
     fs::write("/proc/sys/vm/drop_caches", "2")

@@ -38,7 +38,9 @@ struct Guest {
     agent_waits: bool,
     cgroup: Cgroup,
     mounts: Mounts,
+    /// How many files of the shares it may remember, and how many it had before any of those.
     max_inodes: u64,
+    own_inodes: u64,
 }
 
 pub(super) fn main() -> Result<()> {
@@ -75,8 +77,16 @@ impl Guest {
         // However busy the workload is, the host is to get its answers.
         setpriority_process(None, -15).map_err(io::Error::from)?;
         let (cgroup, mounts) = (Cgroup::default(), Mounts::new(agent)?);
-        let guest =
-            Self { agent, agent_end, control, agent_waits: false, cgroup, mounts, max_inodes: u64::MAX };
+        let guest = Self {
+            agent,
+            agent_end,
+            control,
+            agent_waits: false,
+            cgroup,
+            mounts,
+            max_inodes: u64::MAX,
+            own_inodes: memory::inodes()?,
+        };
         guest.hear_from_agent::<()>().map(|()| guest)
     }
 
@@ -98,7 +108,9 @@ impl Guest {
             if !watched[0].revents().is_empty() {
                 return Ok(());
             }
-            memory::limit_inodes(self.max_inodes)?;
+            if memory::inodes()?.saturating_sub(self.own_inodes) > self.max_inodes {
+                memory::drop_caches()?;
+            }
         }
     }
 

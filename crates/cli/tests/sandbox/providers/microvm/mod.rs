@@ -128,6 +128,24 @@ fn a_command_sees_what_the_host_changed_just_before_it() {
 }
 
 #[test]
+fn the_guest_keeps_its_cache_until_virtiofsd_would_run_out_of_descriptors() {
+    let Some(host) = host() else { return };
+    let mut limited = host.program("prlimit");
+    limited.arg("--nofile=2000").arg(host.executable()).args([
+        "run",
+        "--provider",
+        "microvm",
+        "--",
+        "sh",
+        "-ec",
+    ]);
+    let script = "dropped() { ! grep -qx 'drop_slab 0' /proc/vmstat; }
+        sleep 0.5; if dropped; then exit 9; fi
+        seq 1100 | xargs touch; until dropped; do sleep 0.1; done; seq 1101 2000 | xargs touch";
+    Ran::of(limited.arg(script)).ok();
+}
+
+#[test]
 fn a_flush_sends_what_was_written_through_a_mapping() {
     let (Some(host), Some(bucket)) = (host(), Bucket::minio()) else { return };
     bucket.put("f", "before");
