@@ -40,6 +40,8 @@ sandboxes:
   createNamespace: true
   # The image of a sandbox that names none. By default `image`, which has a shell and little else.
   image: ""
+  # Other images that callers may name, besides their profile's. A final * makes one a prefix.
+  allowImages: []
   # A Secret in the sandboxes' namespace, for their images and the sidecar's.
   imagePullSecret: ""
   # Each sandbox's volume claim. By default it has the cluster's default class.

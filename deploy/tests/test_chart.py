@@ -48,6 +48,7 @@ def test_values_reach_the_server():
         "createNamespace": False,
         "nodeSelector": {"pool": "agents", "zone": "a"},
         "tolerations": ["agents", "spot=true"],
+        "allowImages": ["node:22", "registry.example.com/agents/*"],
         "max": 1_000_000,
         "maxAwake": 0,
     }
@@ -58,6 +59,7 @@ def test_values_reach_the_server():
     assert env["SANDMOUNT_KUBE_NAMESPACE"] == "work"
     assert env["SANDMOUNT_KUBE_NODE_SELECTOR"] == "pool=agents,zone=a"
     assert env["SANDMOUNT_KUBE_TOLERATIONS"] == "agents,spot=true"
+    assert env["SANDMOUNT_KUBE_ALLOW_IMAGES"] == "node:22,registry.example.com/agents/*"
     assert made["ResourceQuota"][0]["spec"]["hard"] == {"persistentvolumeclaims": "1000000"}
     assert [secret["metadata"]["name"] for secret in made["Secret"]] == ["sandmount-config"]
     assert "Namespace" not in made

@@ -52,6 +52,7 @@ namespace: {{ include "sandmount.sandboxNamespace" . | quote }}
   "NAMESPACE" (include "sandmount.sandboxNamespace" .)
   "SIDECAR_IMAGE" .Values.image
   "IMAGE" $sandboxes.image
+  "ALLOW_IMAGES" (join "," $sandboxes.allowImages)
   "IMAGE_PULL_SECRET" $sandboxes.imagePullSecret
   "STORAGE" $sandboxes.storage
   "STORAGE_CLASS" $sandboxes.storageClass
