@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use sandmount::{Code, ErrorKind, Execution, Language, MountSpec, OutputStream, Sandbox, SandboxSpec};
 use sandmount_testkit::tool;
 
-use super::{Feature, lacks, sandbox, wait_for_status};
+use super::{Feature, lacks, sandbox, slowness, wait_for_status};
 use crate::common::Host;
 
 const BOTH: [Language; 2] = [Language::Python, Language::Node];
@@ -163,7 +163,9 @@ async fn a_timeout_interrupts_the_code_and_keeps_the_variables() {
     let check = async |language, endless: &[&str]| {
         run(&sandbox, Code::new(language, "x = 42")).await;
         for code in endless {
-            let ran = run(&sandbox, Code::new(language, *code).timeout(Duration::from_millis(200))).await;
+            let ran =
+                run(&sandbox, Code::new(language, *code).timeout(Duration::from_millis(200) * slowness()))
+                    .await;
             assert!(ran.timed_out && ran.error.as_ref().unwrap().name == "TimeoutError", "{code}: {ran:?}");
             assert_eq!(value(&sandbox, Code::new(language, "x")).await, "42", "{code}");
         }
@@ -180,6 +182,11 @@ async fn a_timeout_interrupts_the_code_and_keeps_the_variables() {
          await new Promise(() => {})",
         "await new Promise(() => setTimeout(() => { while (true) {} }))",
     ];
+    if slowness() > 1 {
+        // One's endless loops would keep the other from starting.
+        check(Language::Python, &python).await;
+        return check(Language::Node, &node).await;
+    }
     tokio::join!(check(Language::Python, &python), check(Language::Node, &node));
 }
 
@@ -201,7 +208,7 @@ async fn an_interpreter_that_ends_or_will_not_stop_is_replaced() {
         assert_eq!(run(&sandbox, Code::new(language, "1")).await.execution_count, 2);
     }
     let stubborn = "import time\nwhile True:\n  try: time.sleep(600)\n  except BaseException: pass";
-    let ran = run(&sandbox, Code::python(stubborn).timeout(Duration::from_secs(1))).await;
+    let ran = run(&sandbox, Code::python(stubborn).timeout(Duration::from_secs(1) * slowness())).await;
     assert!(ran.timed_out && ran.error.unwrap().message.contains("variables are lost"));
     assert_eq!(value(&sandbox, Code::python("2")).await, "2");
 }

@@ -6,7 +6,7 @@ use sandmount::{ErrorKind, FileKind, MountSpec, SandboxSpec};
 use sandmount_testkit::{Bucket, noise};
 use tokio::io::AsyncReadExt;
 
-use super::{Feature, Storage, create, hosts, lacks, sandbox};
+use super::{Feature, Storage, create, hosts, lacks, sandbox, slowness};
 use crate::common::Host;
 
 fn mode_of(path: impl AsRef<Path>) -> u32 {
@@ -117,11 +117,11 @@ async fn a_move_from_a_read_only_mount_is_refused_before_anything_is_copied() {
 
 #[tokio::test]
 async fn gigabytes_stream_both_ways_in_constant_memory() {
-    const SIZE: u64 = 3 << 30;
+    let size = (3 << 30) / u64::from(slowness());
     let host = Host::new();
     let sandbox = sandbox(&host, SandboxSpec::new()).await;
-    sandbox.exec().run(format!("truncate -s {SIZE} sparse").as_str()).await.unwrap();
-    assert_eq!(sandbox.files().read_to("sparse", 0, None, tokio::io::sink()).await.unwrap(), SIZE);
+    sandbox.exec().run(format!("truncate -s {size} sparse").as_str()).await.unwrap();
+    assert_eq!(sandbox.files().read_to("sparse", 0, None, tokio::io::sink()).await.unwrap(), size);
     assert_eq!(sandbox.files().read("sparse").await.unwrap_err().kind(), ErrorKind::Limit);
     sandbox
         .files()

@@ -25,6 +25,21 @@ pub(crate) fn provider() -> String {
     std::env::var("SANDMOUNT_TEST_PROVIDER").unwrap_or_else(|_| "native".to_owned())
 }
 
+/// How many times longer than on `native` a fixed time must be, or a heavy load lighter.
+fn slowness() -> u32 {
+    match provider().as_str() {
+        "native" | "docker" => 1,
+        // Its processor is emulated.
+        "microvm" => 8,
+        _ => 3,
+    }
+}
+
+/// A time for an option such as `--ttl`, which must outlast a start or a command.
+fn long_enough(seconds: u32) -> String {
+    format!("{}s", seconds * slowness())
+}
+
 /// Whether the provider under test declares this. `refusals` checks that it refuses the rest.
 fn can(feature: Feature) -> bool {
     sandmount::internal::provider(Some(&provider())).unwrap().has(feature)
