@@ -21,12 +21,13 @@ from pathlib import Path
 
 MODULES = "virtio_ring virtio virtio_mmio virtio_blk fuse virtiofs overlay tun"
 INIT = """#!/busybox sh
+set -e
 for module in {modules}; do /busybox insmod /$module.ko; done
 mount() {{ /busybox mount -t "$1" "$2" "/host$3"; }}
 mount virtiofs host /; mount proc proc /proc; mount sysfs sys /sys; mount devtmpfs dev /dev
 mount cgroup2 cgroup /sys/fs/cgroup; mount tmpfs run /run
 /busybox mkdir /host/run/disk /host/run/share /host/dev/pts
-mount ext4 /dev/vda /run/disk; mount virtiofs share /run/share; mount devpts pts /dev/pts
+mount ext4 /host/dev/vda /run/disk; mount virtiofs share /run/share; mount devpts pts /dev/pts
 /busybox chmod 1777 /host/run/disk; /busybox stty -echo -onlcr
 export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/disk
 exec /busybox switch_root /host /bin/sh -c 'echo guest-is-ready; while read -r line; do eval "$line"; done'
