@@ -89,6 +89,14 @@ impl Outcome {
 }
 
 impl Record {
+    /// Makes it this much younger, so that its TTL and its term run from later.
+    pub(crate) fn postpone(&mut self, delay: Duration) {
+        self.created_at += delay;
+        if let Some(term) = &mut self.term {
+            (term.began_at, term.ends_at) = (term.began_at + delay, term.ends_at + delay);
+        }
+    }
+
     /// Its term, unless that is over or it has none.
     fn live_term(&self) -> Result<&Term> {
         let gone = || Error::new(ErrorKind::NotFound, format!("there is no sandbox named {}", self.name));

@@ -2,6 +2,8 @@
 //!
 //! A pod outlives an upgrade of its callers, so each ask carries a version.
 
+use std::time::Duration;
+
 use sandmount_agent::Channel;
 use sandmount_agent::protocol::User;
 use sandmount_spec::{Error, ErrorKind, MountActivity, MountSpec, Result, SandboxPath};
@@ -28,7 +30,8 @@ pub(super) enum Ask<R = Request> {
     /// To get a repository, the sidecar opens a channel to the agent for the caller, and waits for its
     /// `Result<()>` on this one.
     Start {
-        is_first: bool,
+        /// For a first start, how long the pod took. That time is not the sandbox's.
+        first_after: Option<Duration>,
         /// The machine stops when this link ends.
         is_owned: bool,
     },

@@ -69,8 +69,9 @@ impl Remote<'_> {
             let known = held.known().await;
             self.api().await?.create_claim(&plan(&known, true)?).await?;
             let (connection, incoming) = self.boot(&known, true).await?;
-            let (started, awake) = start_machine(&connection, incoming, known.record()?, true).await?;
-            Result::<_>::Ok((connection, started, awake))
+            let delay = known.record()?.created_at.elapsed().unwrap_or_default();
+            let (started, awake) = start_machine(&connection, incoming, known.record()?, Some(delay)).await?;
+            Result::<_>::Ok((connection, (started, delay), awake))
         };
         match attempt.await.with_context(|| format!("cannot start {}", self.name())) {
             Ok((connection, started, _awake)) => self.announce(held, connection, Some(started)).await,
@@ -104,9 +105,9 @@ impl Remote<'_> {
             Ok(booted) => booted,
             Err(error) => return fail(held, before.record, work, error).await,
         };
-        match start_machine(&connection, incoming, &record, false).await.context(cannot_wake) {
+        match start_machine(&connection, incoming, &record, None).await.context(cannot_wake) {
             Ok((started, awake)) => {
-                self.announce(held, connection, Some(started)).await.map(|()| Some(awake))
+                self.announce(held, connection, Some((started, Duration::ZERO))).await.map(|()| Some(awake))
             }
             Err(error) => {
                 let work = match connection.leave().await {
@@ -157,16 +158,17 @@ impl Remote<'_> {
         }
     }
 
-    /// Lets other callers in.
+    /// Lets other callers in, with what the machine's start has told and the time that it was postponed by.
     async fn announce(
         &self,
         held: Held,
         connection: Arc<Connection>,
-        started: Option<Started>,
+        started: Option<(Started, Duration)>,
     ) -> Result<()> {
         let note = |entry: &mut Entry| {
             entry.state = State::InPod;
-            if let Some((record, Started { user, workdir })) = entry.record.as_mut().zip(started) {
+            if let Some((record, (Started { user, workdir }, delay))) = entry.record.as_mut().zip(started) {
+                record.postpone(delay);
                 (record.user, record.image.workdir) = (user, workdir);
                 record.git.iter_mut().for_each(|checkout| checkout.is_set_up = true);
             }
@@ -205,11 +207,12 @@ async fn start_machine(
     connection: &Connection,
     mut incoming: Incoming,
     record: &Record,
-    is_first: bool,
+    first_after: Option<Duration>,
 ) -> Result<(Started, Awake)> {
     let is_owned = record.disposable;
     connection.is_owner.store(is_owned, Ordering::Relaxed);
-    let Answer::Accepted(mut channel, _) = connection.ask(&Ask::Start { is_first, is_owned }).await? else {
+    let Answer::Accepted(mut channel, _) = connection.ask(&Ask::Start { first_after, is_owned }).await?
+    else {
         return Err(gone());
     };
     // Only the caller has the repository.

@@ -1,6 +1,7 @@
 //! What a sidecar does for each thing that a caller asks.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use sandmount_agent::{Channel, Link, Reader, gone};
@@ -33,7 +34,9 @@ impl Sidecar {
                 accept(&mut caller, is_running && self.is_supervised().await).await
             }
             Ask::Logs { id, follow } => self.logs(id, follow, caller).await,
-            Ask::Start { is_first, is_owned } => self.clone().start(is_first, is_owned, link, caller).await,
+            Ask::Start { first_after, is_owned } => {
+                self.clone().start(first_after, is_owned, link, caller).await
+            }
             Ask::Leave => {
                 let legacy = self.leave().await;
                 accept(&mut caller, legacy.is_some()).await?;
@@ -127,7 +130,7 @@ impl Sidecar {
 
     async fn start(
         self: Arc<Self>,
-        is_first: bool,
+        first_after: Option<Duration>,
         is_owned: bool,
         link: Link,
         mut caller: Channel,
@@ -141,9 +144,9 @@ impl Sidecar {
         let Channel { reader, mut writer } = caller;
         let reader = Arc::new(tokio::sync::Mutex::new(reader));
         let started = tokio::select! {
-            started = self.clone().host(is_first, courier(link.clone(), reader.clone())) => started,
+            started = self.clone().host(first_after, courier(link.clone(), reader.clone())) => started,
             // Whoever asked for the sandbox will never learn its name.
-            () = link.closed(), if is_first => Err(gone()),
+            () = link.closed(), if first_after.is_some() => Err(gone()),
             () = self.stopping.cancelled() => Err(gone()),
         };
         if started.is_ok() {
@@ -166,10 +169,16 @@ impl Sidecar {
         Ok(())
     }
 
-    async fn host(self: Arc<Self>, is_first: bool, courier: Courier) -> Result<(Started, Busy)> {
+    async fn host(
+        self: Arc<Self>,
+        first_after: Option<Duration>,
+        courier: Courier,
+    ) -> Result<(Started, Busy)> {
         let (client, folder) = (&self.sandbox.client, &self.sandbox.folder);
         let Reach::Offline(lease) = folder.reach(false).await? else { return Err(gone()) };
-        let record = folder.record()?.ok_or_else(gone)?;
+        let mut record = folder.record()?.ok_or_else(gone)?;
+        record.postpone(first_after.unwrap_or_default());
+        let is_first = first_after.is_some();
         let start = Start { home: (*client.home).clone(), record, is_first, courier: Some(courier) };
         let (ended, busy) = supervisor::host(client.executable()?, Arc::new(lease), start).await?;
         let started =
