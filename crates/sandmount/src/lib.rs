@@ -80,7 +80,7 @@ pub mod internal {
     pub use sandmount_agent::guest;
     pub use sandmount_providers::egress::HOST_NAME;
     pub use sandmount_providers::images::is_folder_image;
-    use sandmount_providers::kubernetes;
+    pub use sandmount_providers::kubernetes;
     pub use sandmount_providers::native::is_in_host_image;
     pub use sandmount_providers::{Feature, PROVIDERS, provider};
 

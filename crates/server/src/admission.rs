@@ -30,8 +30,11 @@ impl Server {
     /// The caller's options, checked, on top of the profile's, which are the operator's and are not.
     pub(crate) async fn admit(&self, wanted: Wanted) -> Result<SandboxSpec> {
         let spec = self.policy.admit(wanted.spec)?;
-        let Some(profile) = &wanted.profile else { return Ok(spec) };
+        let Some(profile) = &wanted.profile else {
+            return self.policy.admit_image(&spec, &SandboxSpec::new()).map(|()| spec);
+        };
         let base = self.operator.profile(self.config.as_deref(), profile, wanted.key.as_deref())?;
+        self.policy.admit_image(&spec, &base)?;
         if spec.image.is_none() {
             let provider = spec.provider.as_deref().or(base.provider.as_deref());
             self.operator.images().fetch_if_missing(provider, base.image.as_deref()).await?;

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use sandmount::internal::{
     Feature, HOST_NAME, PROVIDERS_WITHOUT_ACCOUNTS, check_provider, default_provider, is_folder_image,
-    is_in_host_image, provider,
+    is_in_host_image, kubernetes, provider,
 };
 use sandmount::{Client, Error, ErrorKind, GitSpec, HostRule, MountSpec, Port, Result, SandboxSpec, Source};
 use sandmount_spec::{Context, Host, Reach};
@@ -92,6 +92,16 @@ impl Policy {
     /// Whether a workload's ports may answer requests that have no token.
     pub(crate) fn allows_public_ports(&self) -> bool {
         matches!(self, Self::Confined(allowed) if allowed.public_ports)
+    }
+
+    /// Judges an image that a cluster's nodes would pull. `profile` has the operator's options.
+    pub(crate) fn admit_image(&self, given: &SandboxSpec, profile: &SandboxSpec) -> Result<()> {
+        let (Self::Confined(_), Some(image)) = (self, &given.image) else { return Ok(()) };
+        let place = given.provider.clone().or(profile.provider.clone()).or_else(default_provider);
+        if place.as_deref() != Some(kubernetes::NAME) || given.image == profile.image {
+            return Ok(());
+        }
+        kubernetes::admit_callers_image(image)
     }
 
     /// Refuses volumes and images where no sandbox of this server could use them: each replica's would differ.

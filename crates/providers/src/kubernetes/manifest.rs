@@ -12,6 +12,7 @@ use super::settings::Placement;
 use super::tunnel::PORT;
 
 pub(super) const SIDECAR: &str = "sidecar";
+pub(super) const NUMBER: &str = "sandmount.dev/pod";
 const WORKLOAD: &str = "workload";
 /// How long a pod that is being deleted has to send its writes. The rest stay in its journal.
 pub const GRACE_SECONDS: u64 = 120;
@@ -43,8 +44,10 @@ pub(super) fn pod(plan: &Plan<'_>, sidecar_image: &str) -> Value {
     containers.extend(plan.workload.map(|(image, limits)| workload(image, limits)));
     let pull_secrets: Vec<_> =
         placement.image_pull_secrets.iter().map(|name| json!({ "name": name })).collect();
+    let mut metadata = secret.part_metadata();
+    metadata["annotations"][NUMBER] = json!(plan.number.to_string());
     json!({
-        "metadata": secret.part_metadata(),
+        "metadata": metadata,
         "spec": {
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,

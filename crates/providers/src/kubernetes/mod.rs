@@ -23,7 +23,7 @@ pub use self::manifest::{GRACE_SECONDS, Plan};
 pub use self::pod::Pod;
 pub use self::provision::START_TIMEOUT;
 pub use self::secret::{Secret, sandbox_of};
-pub use self::settings::{Placement, Settings};
+pub use self::settings::{Placement, Settings, admit_callers_image};
 use crate::{Boot, Check, Feature, Machine, Provider};
 
 pub const NAME: &str = "kubernetes";

@@ -1,10 +1,12 @@
 //! What Kubernetes says of a sandbox's pod, and what that means.
 
+use std::time::Duration;
+
 use sandmount_spec::{Error, ErrorKind};
 use serde::Deserialize;
 
 use super::api::{Metadata, Object};
-use super::manifest::SIDECAR;
+use super::manifest::{NUMBER, SIDECAR};
 
 #[derive(Clone, Deserialize)]
 pub struct Pod {
@@ -76,6 +78,18 @@ pub(super) enum Progress {
 }
 
 impl Pod {
+    /// Which of its sandbox's pods it is. They all have one name.
+    pub fn number(&self) -> u64 {
+        self.metadata.annotations.get(NUMBER).and_then(|number| number.parse().ok()).unwrap_or(0)
+    }
+
+    /// Whether its node should have stopped it more than `margin` ago.
+    pub fn is_overdue(&self, margin: Duration) -> bool {
+        let deadline =
+            self.metadata.deletion_timestamp.as_deref().and_then(|time| humantime::parse_rfc3339(time).ok());
+        deadline.is_some_and(|time| time.elapsed().is_ok_and(|late| late > margin))
+    }
+
     pub fn is_being_deleted(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -35,6 +35,8 @@ impl Object for Claim {
 #[serde(default)]
 struct Event {
     metadata: Metadata,
+    #[serde(rename = "involvedObject")]
+    subject: Value,
     r#type: String,
     reason: String,
     message: String,
@@ -97,6 +99,9 @@ impl Api {
                 break pod;
             }
             if let Some(last) = self.get::<Pod>(&plan.secret.part_name()).await? {
+                if last.number() > plan.number {
+                    return Err(Error::new(ErrorKind::Conflict, "someone else has started it meanwhile"));
+                }
                 if Instant::now() > deadline {
                     return Err(Error::new(ErrorKind::Timeout, "its last pod does not go away"));
                 }
@@ -161,6 +166,10 @@ impl Api {
         let selector = format!("involvedObject.name={}", pod.metadata().name);
         // Events only explain, so the start goes on without them.
         let mut events = self.list::<Event>(&[("fieldSelector", &selector)]).await.unwrap_or_default();
+        // The sandbox's earlier pods had the same name.
+        events.retain(|event| {
+            event.subject["kind"] != "Pod" || event.subject["uid"] == pod.metadata().uid.as_str()
+        });
         let is_placed = matches!(pod.progress(), Progress::Starting);
         if let Some(error) = events.iter().find_map(|event| event.failure(is_placed)) {
             return Err(error);

@@ -22,7 +22,27 @@ pub(super) const OPTIONS: &[&str] = &[
 ];
 
 fn variable(name: &str) -> Option<String> {
-    env::var(format!("{PREFIX}{}", name.to_uppercase())).ok().filter(|value| !value.is_empty())
+    raw_variable(name).filter(|value| !value.is_empty())
+}
+
+fn raw_variable(name: &str) -> Option<String> {
+    env::var(format!("{PREFIX}{}", name.to_uppercase())).ok()
+}
+
+/// Refuses an image that a server's operator has not chosen or allowed.
+///
+/// A node pulls it from its own network and with its own keys, and its files are there before the agent is.
+pub fn admit_callers_image(image: &str) -> Result<()> {
+    let allowed = variable("allow_images").unwrap_or_default();
+    let matches = |rule: &str| rule.strip_suffix('*').map_or(rule == image, |start| image.starts_with(start));
+    if variable("image").as_deref() == Some(image) || allowed.split(',').map(str::trim).any(matches) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Permission,
+        format!("a caller of this server cannot use the image {image:.200}"),
+    )
+    .with_hint(format!("whoever runs the server can name it in a profile, or in {PREFIX}ALLOW_IMAGES")))
 }
 
 /// The user's choice of a cluster. Nothing in it is checked until the cluster is used.
@@ -116,9 +136,9 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// The options that this process's variables give a default.
+    /// The options that this process's variables give a default. An empty one withdraws an earlier default.
     pub fn defaults() -> BTreeMap<String, String> {
-        OPTIONS.iter().filter_map(|name| Some(((*name).to_owned(), variable(name)?))).collect()
+        OPTIONS.iter().filter_map(|name| Some(((*name).to_owned(), raw_variable(name)?))).collect()
     }
 
     pub fn new(options: &BTreeMap<String, String>, defaults: &BTreeMap<String, String>) -> Result<Self> {

@@ -17,6 +17,9 @@ use crate::supervisor::protocol::Request;
 /// How long a sidecar may be silent while Kubernetes says that it runs.
 const PATIENCE: Duration = Duration::from_secs(20);
 
+/// How long after a failed start a sandbox that is past its TTL is looked into again.
+const RETRY: Duration = Duration::from_secs(5 * 60);
+
 pub(super) enum Found {
     /// A link to its sidecar, which may be about to end.
     Online(Arc<Connection>),
@@ -62,6 +65,11 @@ impl Remote<'_> {
                 None => api.get::<Pod>(&known.secret.part_name()).await?,
             };
             match pod {
+                // The entry was read before this pod was asked for.
+                Some(pod) if pod.number() > known.entry.pods && began.elapsed() < PATIENCE => {}
+                Some(pod) if pod.sidecar_is_running() && pod.is_overdue(PATIENCE) => {
+                    return Err(self.stuck(&pod));
+                }
                 Some(pod) if pod.sidecar_is_running() && pod.is_being_deleted() => {
                     return Ok(Found::Stopping(known.into(), pod.into()));
                 }
@@ -82,6 +90,14 @@ impl Remote<'_> {
                 }
             }
         }
+    }
+
+    /// Only a person can tell that its node is really down, and no longer writes to the claim.
+    fn stuck(&self, pod: &Pod) -> Error {
+        let message = format!("the pod of {} does not stop, so its node may be down", self.name());
+        let command = format!("kubectl delete pod --force {}", pod.metadata().name);
+        Error::new(ErrorKind::Timeout, message)
+            .with_hint(format!("if it is, taint the node as out-of-service, or run `{command}`"))
     }
 
     fn silent(&self) -> Error {
@@ -239,10 +255,13 @@ fn is_due(known: &Known, work: &Work, sweep: bool) -> Result<bool> {
         && !record.spec.mounts.iter().any(|mount| work.may_be_in(mount)))
 }
 
-/// Whether only its journals can tell if it may expire. A pod that fails to start is not tried again for that.
+/// Whether only its journals can tell if it may expire. A pod that failed to start is not tried again at once.
 fn needs_a_look(known: &Known, work: &Work) -> Result<bool> {
     let record = known.record()?;
-    let has_failed_to_start = record.failure.as_ref().is_some_and(|failure| failure.while_starting);
+    let has_failed_to_start = record
+        .failure
+        .as_ref()
+        .is_some_and(|failure| failure.while_starting && !failure.at.elapsed().is_ok_and(|age| age > RETRY));
     Ok(record.has_expired() && !work.is_known() && !record.may_have_commits() && !has_failed_to_start)
 }
 

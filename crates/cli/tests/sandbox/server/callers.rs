@@ -383,5 +383,10 @@ fn a_server_that_sends_sandboxes_elsewhere_offers_nothing_of_its_own_machine() {
         "permission",
         "--allow-provider native",
     );
+    server.post("/v1/sandboxes", json!({ "image": "localhost/own:1" })).fails(
+        403,
+        "permission",
+        "ALLOW_IMAGES",
+    );
     server.post("/v1/volumes", json!({ "name": "v" })).fails(422, "unsupported", "run on kubernetes");
 }
