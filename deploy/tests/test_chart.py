@@ -54,12 +54,13 @@ def test_values_reach_the_server():
     }
     made = render(apiKeySecret="ours", sandboxes=sandboxes)
     [server] = made["Deployment"][0]["spec"]["template"]["spec"]["containers"]
-    env = {variable["name"]: variable.get("value") or variable["valueFrom"] for variable in server["env"]}
+    env = {variable["name"]: variable.get("value", variable.get("valueFrom")) for variable in server["env"]}
     assert env["SANDMOUNT_API_KEY"] == {"secretKeyRef": {"name": "ours", "key": "api-key"}}
     assert env["SANDMOUNT_KUBE_NAMESPACE"] == "work"
     assert env["SANDMOUNT_KUBE_NODE_SELECTOR"] == "pool=agents,zone=a"
     assert env["SANDMOUNT_KUBE_TOLERATIONS"] == "agents,spot=true"
     assert env["SANDMOUNT_KUBE_ALLOW_IMAGES"] == "node:22,registry.example.com/agents/*"
+    assert env["SANDMOUNT_KUBE_RUNTIME_CLASS"] == ""
     assert made["ResourceQuota"][0]["spec"]["hard"] == {"persistentvolumeclaims": "1000000"}
     assert [secret["metadata"]["name"] for secret in made["Secret"]] == ["sandmount-config"]
     assert "Namespace" not in made

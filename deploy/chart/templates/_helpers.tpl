@@ -41,7 +41,7 @@ namespace: {{ include "sandmount.sandboxNamespace" . | quote }}
 {{ include "sandmount.labels" . }}
 {{- end }}
 
-{{/* The provider's settings. One that is empty is left to its default. */}}
+{{/* The provider's settings. An empty one is passed too, or sandboxes would keep what it was before. */}}
 {{- define "sandmount.settings" -}}
 {{- $sandboxes := .Values.sandboxes -}}
 {{- $selectors := list -}}
@@ -63,8 +63,6 @@ namespace: {{ include "sandmount.sandboxNamespace" . | quote }}
 -}}
 - { name: SANDMOUNT_PROVIDER, value: kubernetes }
 {{- range $name, $value := $settings }}
-{{- if $value }}
 - { name: SANDMOUNT_KUBE_{{ $name }}, value: {{ quote $value }} }
-{{- end }}
 {{- end }}
 {{- end }}
