@@ -69,12 +69,12 @@ impl Engine {
 
     /// Without `DOCKER_HOST`, a sandbox stays on the engine that it last ran on. Whoever wakes it, such as
     /// another sandbox that mounts it, may know nothing of Docker.
-    pub(super) fn for_sandbox(dir: &Path) -> Result<Self> {
+    pub(super) async fn for_sandbox(dir: &Path) -> Result<Self> {
         let path = dir.join(RECORD);
         // If it cannot be read, the sandbox is no worse off than a new one.
         let last = stored::load::<Self>(&path).ok().flatten();
         let is_named = env::var_os(VARIABLE).is_some_and(|host| !host.is_empty());
-        let engine = last.clone().filter(|_| !is_named).map_or_else(Self::chosen, Ok)?;
+        let engine = last.clone().filter(|_| !is_named).map_or_else(Self::chosen, Ok)?.answering().await?;
         if is_named && last.as_ref() != Some(&engine) {
             stored::save(&path, &engine, false)?;
         }

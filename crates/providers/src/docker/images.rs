@@ -28,8 +28,12 @@ pub(super) async fn resolve(
         return stored.resolve(name, on_progress).await;
     }
     let engine = Engine::chosen()?.answering().await?;
-    // As it was typed, it may also be an image's id.
-    let inspect = format!("/images/{}/json", escape(name));
+    // As it was typed, it may also be the start of an image's id. A server's caller must know a name.
+    let wanted = if stored.is_confined() { parsed.to_string() } else { name.to_owned() };
+    if stored.is_confined() && wanted.starts_with("sha256:") {
+        return stored.resolve(name, on_progress).await;
+    }
+    let inspect = format!("/images/{}/json", escape(&wanted));
     let found = match engine.get(&inspect).await {
         // The engine would go wherever a server's caller told it to.
         Err(error) if error.kind() == ErrorKind::NotFound && stored.is_confined() => {

@@ -9,6 +9,7 @@ use sandmount_agent::Link;
 use sandmount_agent::protocol::User;
 use sandmount_spec::text::printable;
 use sandmount_spec::{Context, Error, ErrorKind, Result, Usage};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::engine::{Engine, PATIENCE, Reply};
@@ -27,7 +28,7 @@ pub(super) struct DockerMachine {
 
 impl DockerMachine {
     pub(super) async fn start(boot: &Boot<'_>) -> Result<Self> {
-        let mut container = Container::plan(Engine::for_sandbox(boot.dir)?.answering().await?, boot.name)?;
+        let mut container = Container::plan(Engine::for_sandbox(boot.dir).await?, boot.name)?;
         match launch(&mut container, boot).await {
             Ok(inside) => Ok(Self { container, inside, is_frozen: AtomicBool::new(false) }),
             Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
@@ -110,7 +111,16 @@ impl Machine for DockerMachine {
     }
 
     async fn set_frozen(&self, frozen: bool) -> Result<()> {
-        if let Err(error) = self.call(if frozen { "/pause" } else { "/unpause" }).await {
+        let (engine, thaw) = (self.container.engine.clone(), self.container.path("/unpause"));
+        let path = if frozen { self.container.path("/pause") } else { thaw.clone() };
+        let (tell, told) = oneshot::channel();
+        tokio::spawn(async move {
+            // A busy engine may pause it after the caller has given up, and still counts it as running.
+            if tell.send(engine.post(&path, None).await).is_err() && frozen {
+                let _ = engine.post(&thaw, None).await;
+            }
+        });
+        if let Err(error) = told.await.map_err(std::io::Error::other)? {
             // Someone may have done the same with `docker`.
             let found = self.container.engine.get(&self.container.path("/json")).await;
             if !found.is_ok_and(|found| found["State"]["Paused"] == frozen) {
@@ -139,15 +149,19 @@ impl Machine for DockerMachine {
 
     async fn exited(&self) {
         // On cgroup v1 a frozen process does not even die, and anyone may have frozen the container.
+        const THAWS: usize = 6;
         let is_frozen = self.is_frozen.load(Ordering::Relaxed);
         let mut patience = if is_frozen { Duration::ZERO } else { Duration::from_secs(1) };
+        let mut unanswered = 0;
         while timeout(patience, self.inside.exited()).await.is_err() {
-            if is_frozen && self.container.engine.is_down().await {
-                // It will never run again, and the engine removes it when it starts.
+            // It fails if the container is not frozen, or no longer there.
+            let is_silent = timeout(Duration::from_secs(10), self.call("/unpause")).await.is_err();
+            let is_down = self.container.engine.is_down().await;
+            unanswered = if is_silent || is_down { unanswered + 1 } else { 0 };
+            if (is_frozen && is_down) || unanswered == THAWS {
+                // It has been killed, so it will never run again, and the engine removes it when it is back.
                 return;
             }
-            // It fails if the container is not frozen, or no longer there.
-            let _ = timeout(Duration::from_secs(10), self.call("/unpause")).await;
             patience = Duration::from_secs(1);
         }
     }

@@ -48,6 +48,7 @@ impl Container {
 
     /// Returns once the container is gone, and cannot come.
     async fn remove(&mut self) -> Result<()> {
+        self.engine.clone().answering().await?;
         let (began, mut pause) = (Instant::now(), Duration::from_millis(2));
         while began.elapsed() < engine::PATIENCE {
             let removed = self.engine.call(Method::DELETE, &self.path("?force=true"), None).await;

@@ -126,6 +126,8 @@ fn a_sandbox_wakes_on_its_own_engine_for_a_caller_who_names_none() {
     let Some(host) = host() else { return };
     let name = host.create(&["--provider", "docker"]);
     host.sandmount(&["hibernate", &name]).ok();
+    // An engine that never answered does not become its own.
+    at(&host, &address(&host.path("mistyped.sock")), &["wake", &name]).fails(1, "mistyped.sock");
     // The usual socket is hidden, so that a fault here cannot reach the machine's own engine.
     let script = r#"mount -t tmpfs hidden /var/run && exec "$SANDMOUNT_BIN" wake "$0""#;
     Ran::of(host.program("unshare").args(["--mount", "sh", "-c", script, &name]).env_remove("DOCKER_HOST"))
