@@ -8,6 +8,7 @@ mod common;
 mod agents;
 mod conformance;
 mod examples;
+mod features;
 mod images;
 mod keys;
 mod limits;
