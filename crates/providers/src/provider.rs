@@ -9,7 +9,9 @@ use async_trait::async_trait;
 use sandmount_agent::Link;
 use sandmount_agent::protocol::User;
 use sandmount_spec::text::choose;
-use sandmount_spec::{Error, ErrorKind, Name, Result, SandboxPath, SandboxSpec, Usage, os_text};
+use sandmount_spec::{
+    Error, ErrorKind, HostRule, Name, Network, Result, SandboxPath, SandboxSpec, Usage, os_text,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -134,6 +136,11 @@ pub trait Machine: Send + Sync {
     fn oom_kills(&self) -> u64;
 
     fn refused_hosts(&self) -> Vec<String>;
+
+    /// Replaces what it may reach from now on.
+    fn set_network(&self, _network: Network, _rules: &[HostRule]) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider cannot change a running sandbox's network"))
+    }
 
     /// Says that its files are about to be removed and that no store is mounted, so that nothing depends on
     /// when its mounts go. They may then last until the machine is dropped.

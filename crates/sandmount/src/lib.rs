@@ -32,6 +32,7 @@ mod host_path;
 mod images;
 mod keyed;
 mod mounts;
+mod network;
 mod output;
 mod prepare;
 mod profiles;
@@ -81,7 +82,7 @@ pub mod internal {
     pub use sandmount_providers::egress::HOST_NAME;
     pub use sandmount_providers::images::is_folder_image;
     pub use sandmount_providers::kubernetes;
-    pub use sandmount_providers::native::is_in_host_image;
+    pub use sandmount_providers::native::{ROUTED, is_in_host_image};
     pub use sandmount_providers::{Feature, PROVIDERS, provider};
 
     pub use crate::guest::{Attached, Guest, Watching};

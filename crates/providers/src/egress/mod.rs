@@ -9,7 +9,7 @@ pub(crate) mod router;
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::select_ok;
@@ -32,13 +32,24 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One sandbox's rules, and what they have refused.
 pub struct Egress {
-    policy: Policy,
+    policy: Mutex<Arc<Policy>>,
     refused: Mutex<VecDeque<String>>,
 }
 
 impl Egress {
     pub fn new(network: Network, rules: &[HostRule]) -> Self {
-        Self { policy: Policy { network, rules: rules.to_vec() }, refused: Mutex::default() }
+        let policy = Arc::new(Policy { network, rules: rules.to_vec() });
+        Self { policy: Mutex::new(policy), refused: Mutex::default() }
+    }
+
+    /// Connections that are open go on.
+    pub(crate) fn replace_rules(&self, network: Network, rules: &[HostRule]) {
+        let policy = Arc::new(Policy { network, rules: rules.to_vec() });
+        *self.policy.lock().unwrap_or_else(PoisonError::into_inner) = policy;
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        self.policy.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// The latest destinations that were refused, as `HOST:PORT`, oldest first and each once.
@@ -49,7 +60,7 @@ impl Egress {
     /// The variables that send programs to a proxy on this port of the sandbox's loopback.
     pub fn environment(&self, proxy_port: u16) -> Vec<(String, String)> {
         let proxy = format!("http://127.0.0.1:{proxy_port}");
-        let direct = self.policy.kept_inside().collect::<Vec<_>>().join(",");
+        let direct = self.policy().kept_inside().collect::<Vec<_>>().join(",");
         [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct)]
             .into_iter()
             .flat_map(|(name, value)| [(name.into(), value.clone()), (name.to_uppercase(), value.clone())])
@@ -64,7 +75,8 @@ impl Egress {
 
     /// The addresses of `host` that the rules leave open: at least one.
     async fn open_addresses(&self, host: &Host, port: u16) -> Result<Vec<SocketAddr>> {
-        if !self.policy.allows(host, port) {
+        let policy = self.policy();
+        if !policy.allows(host, port) {
             return Err(self.refuse(host, port, "it is not an allowed host", host));
         }
         let found = match host {
@@ -78,7 +90,7 @@ impl Egress {
         let own = own_addresses()?;
         let verdicts = found.into_iter().map(|address| {
             let address = SocketAddr::new(address.to_canonical(), port);
-            (address, self.policy.judge(address, &own))
+            (address, policy.judge(address, &own))
         });
         let open = verdicts.clone().filter_map(|(address, verdict)| verdict.ok().map(|()| address));
         let open: Vec<_> = open.take(MAX_ADDRESSES).collect();

@@ -11,7 +11,7 @@ use sandmount_agent::{Call, Link};
 use sandmount_linux::descriptors;
 use sandmount_linux::namespace::{self, IdMaps};
 use sandmount_spec::os_text::OsText;
-use sandmount_spec::{Context, Result, Usage, WORKTREE};
+use sandmount_spec::{Context, HostRule, Network, Result, Usage, WORKTREE};
 
 use super::init::{Plan, Who};
 use super::network::Gateway;
@@ -171,6 +171,10 @@ impl Machine for NativeMachine {
 
     fn refused_hosts(&self) -> Vec<String> {
         self.gateway.refused_hosts()
+    }
+
+    fn set_network(&self, network: Network, rules: &[HostRule]) -> Result<()> {
+        self.gateway.replace_rules(network, rules)
     }
 
     fn doom(&self) {

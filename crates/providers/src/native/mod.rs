@@ -25,9 +25,11 @@ pub(crate) mod root;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use sandmount_spec::Result;
+use sandmount_spec::text::choose;
+use sandmount_spec::{Context, Result, SandboxSpec};
 
 pub use self::host_image::is_in_host_image;
+pub use self::network::ROUTED;
 pub use self::pid1::WarmUp;
 pub(crate) use self::resources::unique_name;
 use crate::{Boot, Check, Feature, Machine, Provider};
@@ -43,6 +45,13 @@ pub fn program(argument: &str) -> Option<fn() -> Result<()>> {
         PLACER => Some(placer::main),
         _ => container::program(argument),
     }
+}
+
+/// One of its options, which are all `true` or `false`.
+fn flag(spec: &SandboxSpec, option: &str) -> Result<bool> {
+    let Some(value) = spec.provider_options.get(option) else { return Ok(false) };
+    choose("value", value, &[("true", true), ("false", false)])
+        .with_context(|| format!("cannot use the option {option}"))
 }
 
 pub(crate) struct Native;
@@ -74,7 +83,7 @@ impl Provider for Native {
     }
 
     fn options(&self) -> &'static [&'static str] {
-        &[privileged::OPTION]
+        &[privileged::OPTION, ROUTED]
     }
 
     async fn checks(&self, _is_asked: bool) -> Vec<Check> {
@@ -82,6 +91,7 @@ impl Provider for Native {
     }
 
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>> {
+        flag(boot.spec, ROUTED)?;
         Ok(Box::new(machine::NativeMachine::start(boot).await?))
     }
 

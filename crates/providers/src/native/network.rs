@@ -8,13 +8,15 @@ use std::sync::Arc;
 
 use sandmount_agent::Incoming;
 use sandmount_linux::tun;
-use sandmount_spec::{Context, Error, ErrorKind, Name, Network, Result, SandboxSpec};
+use sandmount_spec::{Context, Error, ErrorKind, HostRule, Name, Network, Result, SandboxSpec};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::control::Control;
 use crate::Check;
 use crate::egress::{Egress, HOST_NAME, router};
 
+/// The option that holds every program to the rules at the router, in place of the proxy.
+pub const ROUTED: &str = "routed";
 const PROXY_PORT: u16 = 3128;
 /// Its name in `/etc`.
 const NODE_PRELOAD: &str = "sandmount-proxy.cjs";
@@ -30,10 +32,11 @@ pub(crate) struct Gateway {
 impl Gateway {
     pub(crate) fn new(spec: &SandboxSpec) -> Self {
         let network = spec.network.unwrap_or_default();
+        let is_routed = super::flag(spec, ROUTED).unwrap_or(false);
         Self {
             egress: Arc::new(Egress::new(network, &spec.allow_hosts)),
-            has_proxy: !spec.allow_hosts.is_empty(),
-            is_open: network == Network::Open,
+            has_proxy: !spec.allow_hosts.is_empty() && !is_routed,
+            is_open: network == Network::Open || is_routed,
             router: None,
         }
     }
@@ -93,6 +96,15 @@ impl Gateway {
 
     pub(crate) fn refused_hosts(&self) -> Vec<String> {
         self.egress.refused()
+    }
+
+    pub(super) fn replace_rules(&self, network: Network, rules: &[HostRule]) -> Result<()> {
+        if !self.is_open {
+            let message = "the sandbox was started with no network device, so its rules cannot be changed";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.egress.replace_rules(network, rules);
+        Ok(())
     }
 }
 

@@ -9,17 +9,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::mount::{MountPropagationFlags, mount_change};
 use sandmount_linux::{namespace, process};
-use sandmount_spec::text::choose;
-use sandmount_spec::{Context, Error, ErrorKind, Result, SandboxSpec};
+use sandmount_spec::{Error, ErrorKind, Result, SandboxSpec};
 
 use crate::IdRange;
 
 pub(super) const OPTION: &str = "privileged";
 
 pub(super) fn is_wanted(spec: &SandboxSpec, id_range: Option<IdRange>) -> Result<bool> {
-    let Some(value) = spec.provider_options.get(OPTION) else { return Ok(false) };
-    let is_wanted = choose("value", value, &[("true", true), ("false", false)])
-        .with_context(|| format!("cannot use the option {OPTION}"))?;
+    let is_wanted = super::flag(spec, OPTION)?;
     if is_wanted && id_range.is_none() {
         return Err(Error::new(ErrorKind::Unsupported, format!("{OPTION} needs sandmount to run as root")));
     }

@@ -4,7 +4,7 @@
 //! answer has had no effect. Supervisors outlive upgrades, so this version covers the agent's calls too.
 
 use sandmount_agent::{Call, Channel, Frame};
-use sandmount_spec::{Command, Error, ErrorKind, MountSpec, Name, Result, SandboxPath};
+use sandmount_spec::{Command, Error, ErrorKind, HostRule, MountSpec, Name, Network, Result, SandboxPath};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
@@ -26,6 +26,7 @@ pub(crate) enum Request {
     AgentInTerm,
     /// Whether it was paused, and whether it is still to be hibernated.
     ChangeTerm(TermChange),
+    SetNetwork(Network, Vec<HostRule>),
     Wake,
     Pause,
     /// `Record`. The sandbox is flushed, and stays frozen until the connection closes.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandmount_agent::Channel;
-use sandmount_spec::{Result, Status};
+use sandmount_spec::{HostRule, Network, Result, Status};
 use serde::Serialize;
 use tokio::net::UnixListener;
 use tokio::sync::MutexGuard;
@@ -15,6 +15,15 @@ use crate::changes::review;
 use crate::lock;
 
 impl Supervisor {
+    fn set_network(&self, network: Network, rules: Vec<HostRule>) -> Result<()> {
+        let mut record = self.record();
+        record.set_network(network, rules)?;
+        self.machine.set_network(network, &record.spec.allow_hosts)?;
+        self.lease.save(&record)?;
+        lock(&self.record).spec = record.spec;
+        Ok(())
+    }
+
     pub(super) async fn serve(self: &Arc<Self>, listener: UnixListener) {
         while let Some(connection) = self.ended.run_until_cancelled(listener.accept()).await {
             match connection {
@@ -47,6 +56,7 @@ impl Supervisor {
             | Request::Process(_, ProcessRequest::Info | ProcessRequest::Wait) => (true, false),
             Request::Pause
             | Request::ChangeTerm(_)
+            | Request::SetNetwork(..)
             | Request::Hold(_)
             | Request::End(_)
             | Request::Flush(_)
@@ -70,6 +80,7 @@ impl Supervisor {
             Request::Wake => reply(&mut caller, Ok(())).await,
             Request::Pause => reply(&mut caller, self.pause().await).await,
             Request::ChangeTerm(change) => reply(&mut caller, self.change_term(change).await).await,
+            Request::SetNetwork(network, rules) => reply(&mut caller, self.set_network(network, rules)).await,
             Request::Hold(heir) => self.hold(caller, heir).await,
             Request::End(ending) => self.end_for(caller, ending).await,
             Request::AddMount(mount) => reply(&mut caller, self.add_mount(*mount).await).await,

@@ -127,6 +127,25 @@ fn the_proxy_judges_a_name_by_the_address_that_it_has() {
 }
 
 #[test]
+fn routed_rules_hold_for_programs_that_know_no_proxy() {
+    World::visit(|_| {
+        for host in Host::both() {
+            let rules =
+                ["*.public.test", "private.test", "2001:db8::10"].map(|rule| format!("--allow-host={rule}"));
+            let name = host.create(&["--provider-option=routed=true", &rules[0], &rules[1], &rules[2]]);
+            let hosts = "a.public.test [2001:db8::10] public.test 203.0.113.10 private.test";
+            let script =
+                format!("echo $http_proxy; for h in {hosts}; do curl -gfs http://$h:{PORT} || echo no; done");
+            assert_eq!(host.exec(&name, &script).ok(), "\n203.0.113.10\n2001:db8::10\nno\nno\nno\n");
+            assert_eq!(host.json(&["inspect", &name])["refusedHosts"][0], format!("public.test:{PORT}"));
+            // The answer is the supervisor's own, so the query went nowhere.
+            assert!(host.exec(&name, "getent ahostsv4 public.test").ok().starts_with("198.18."));
+            host.run(&["--provider-option=routed=yes"], "true").fails(125, "the option routed");
+        }
+    });
+}
+
+#[test]
 fn the_open_network_serves_any_program_but_keeps_closed_addresses_closed() {
     let Some(_) = tool("python3") else { return };
     World::visit(|_| {

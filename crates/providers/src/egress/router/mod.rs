@@ -3,6 +3,7 @@
 //! No packet is passed on to the host. Each TCP connection and UDP flow is judged like a request to the
 //! proxy, and then made anew. Everything else, ICMP included, is dropped.
 
+mod names;
 mod packet;
 mod tcp;
 mod udp;
@@ -10,15 +11,16 @@ mod udp;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use sandmount_spec::{Host, Result};
+use sandmount_spec::{Host, Network, Result};
 use tokio::net::TcpListener;
 use tokio::net::unix::pipe::Receiver;
 use tokio::task::coop::cooperative;
 
 use super::{Egress, HOST_NAME};
+use names::Names;
 use packet::Packet;
 pub(crate) use tcp::listen;
 
@@ -45,11 +47,13 @@ struct Router {
     egress: Arc<Egress>,
     /// It polls like a pipe, and each read or write is one packet.
     device: Receiver,
+    names: Mutex<Names>,
 }
 
 /// Routes until the device fails, as it does when the sandbox ends. `listener` is from [`listen`].
 pub(crate) async fn route(egress: Arc<Egress>, device: OwnedFd, listener: OwnedFd) -> io::Result<()> {
-    let router = Arc::new(Router { egress, device: Receiver::from_owned_fd_unchecked(device)? });
+    let device = Receiver::from_owned_fd_unchecked(device)?;
+    let router = Arc::new(Router { egress, device, names: Mutex::default() });
     let listener = TcpListener::from_std(listener.into())?;
     let (mut connections, mut flows) = (tcp::Connections::default(), udp::Flows::default());
     let mut buffer = vec![0; MAX_PACKET_LEN];
@@ -63,6 +67,10 @@ pub(crate) async fn route(egress: Arc<Egress>, device: OwnedFd, listener: OwnedF
                 match packet::parse(bytes) {
                     Some((ends, _)) if ![SANDBOX_V4, SANDBOX_V6].contains(&ends.from.ip()) => {}
                     Some((ends, Packet::Tcp(segment))) => connections.take(&router, ends, segment, bytes),
+                    Some((ends, Packet::Udp(query))) if router.answers_itself(ends.to) => {
+                        let answer = router.names().answer(&bytes[query]);
+                        answer.inspect(|answer| router.deliver(&packet::datagram(ends, answer)));
+                    }
                     Some((ends, Packet::Udp(payload))) => flows.take(&router, ends, &bytes[payload]).await,
                     None => {}
                 }
@@ -82,20 +90,32 @@ impl Router {
         let _ = rustix::io::write(&self.device, packet);
     }
 
+    fn names(&self) -> MutexGuard<'_, Names> {
+        self.names.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Unless the network is open, no query may leave the sandbox.
+    fn answers_itself(&self, to: SocketAddr) -> bool {
+        name_server_slot(to).is_some() && self.egress.policy().network != Network::Open
+    }
+
     /// The real addresses for one that the sandbox used, if the rules allow it.
     async fn real_addresses(&self, to: SocketAddr) -> Result<Vec<SocketAddr>> {
         // The host's file is read each time, since a laptop changes networks.
-        let slot = NAME_SERVERS.iter().position(|server| to == (*server, DNS_PORT).into());
+        let slot = name_server_slot(to).filter(|_| !self.answers_itself(to));
         if let Some(server) = slot.and_then(|slot| name_servers(&host_resolv_conf()).get(slot).copied()) {
             return Ok(vec![(server, DNS_PORT).into()]);
         }
-        let host = if to.ip() == HOST {
-            Host::Name(HOST_NAME.into())
-        } else {
-            Host::Address(to.ip().to_canonical())
+        let host = match to.ip().to_canonical() {
+            HOST => Host::Name(HOST_NAME.into()),
+            address => self.names().at(address).unwrap_or(Host::Address(address)),
         };
         self.egress.open_addresses(&host, to.port()).await
     }
+}
+
+fn name_server_slot(to: SocketAddr) -> Option<usize> {
+    NAME_SERVERS.iter().position(|server| to == (*server, DNS_PORT).into())
 }
 
 /// The sandbox's `/etc/resolv.conf`.

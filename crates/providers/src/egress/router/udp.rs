@@ -29,6 +29,9 @@ struct Flow {
 impl Flows {
     /// Sends a datagram from the sandbox, or drops it. No name is looked up, so it never waits.
     pub(super) async fn take(&mut self, router: &Arc<Router>, ends: Ends, payload: &[u8]) {
+        if router.names().at(ends.to.ip()).is_some() {
+            return;
+        }
         if !self.0.contains_key(&ends) {
             let Ok(flow) = Flow::open(router.clone(), ends).await else { return };
             if self.0.len() == MAX_FLOWS {

@@ -120,7 +120,7 @@ impl Request {
         self.network.unwrap_or_default().ask(self.has_internet, &mut asked)?;
 
         let mut spec = server.admit(Wanted { spec: asked.clone(), profile, key: None }).await?;
-        network::settle(&asked, &mut spec);
+        network::settle(&asked, &mut spec)?;
         let provider = provider(spec.provider.as_deref())?;
         if spec.image.as_deref().is_none_or(|image| image == "host") && provider.has(Feature::HostFolders) {
             spec.user.get_or_insert_with(|| USER.to_owned());

@@ -32,11 +32,10 @@ const ENVD_VERSION: &str = "0.6.13";
 const VOLUME_CONTENTS: &str = "/volumecontent/";
 
 /// Parts of the API that are refused by name. A 404 would read as a missing sandbox.
-const UNSUPPORTED: [(&str, &str); 10] = [
+const UNSUPPORTED: [(&str, &str); 9] = [
     ("/sandboxes/{name}/fork", "forks"),
     ("/sandboxes/{name}/snapshots", "snapshots"),
     ("/sandboxes/{name}/logs", "logs"),
-    ("/sandboxes/{name}/network", "changes of network"),
     ("/snapshots", "snapshots"),
     ("/secrets", "secrets"),
     ("/secrets/{*rest}", "secrets"),
@@ -56,6 +55,7 @@ pub(super) fn add(router: Router<Arc<Server>>) -> Router<Arc<Server>> {
         .route("/sandboxes/{name}/timeout", post(lifecycle::set_timeout))
         .route("/sandboxes/{name}/pause", post(lifecycle::pause))
         .route("/sandboxes/{name}/paused-retention", put(lifecycle::retain))
+        .route("/sandboxes/{name}/network", put(network::replace))
         .route("/sandboxes/{name}/metrics", get(view::metrics))
         .route("/volumes", post(volumes::create).get(volumes::list))
         .route("/volumes/{volume}", get(volumes::describe).delete(volumes::remove))

@@ -1,10 +1,15 @@
 //! What an E2B sandbox can reach, and who can reach its ports.
 
+use axum::extract::State;
+use sandmount::internal::{ROUTED, provider};
 use sandmount::{Network, Result, SandboxSpec};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::view::View;
 use super::{refuse_others, unsupported};
+use crate::admission::Wanted;
+use crate::web::{Answer, App, Done, Json, Target};
 
 const EVERYTHING: &str = "0.0.0.0/0";
 
@@ -41,10 +46,42 @@ impl NetworkRequest {
 
 /// As on E2B the network is open, unless the profile or the caller says otherwise. A caller who closes it
 /// gets none of the profile's hosts.
-pub(super) fn settle(asked: &SandboxSpec, spec: &mut SandboxSpec) {
+pub(super) fn settle(asked: &SandboxSpec, spec: &mut SandboxSpec) -> Result<()> {
     if asked.network == Some(Network::None) {
         spec.allow_hosts.clone_from(&asked.allow_hosts);
     } else if spec.allow_hosts == asked.allow_hosts {
         spec.network.get_or_insert(Network::Open);
     }
+    // On E2B the rules hold for every program, with no proxy, and can be replaced.
+    let has_rules = asked.network.is_some() || !asked.allow_hosts.is_empty();
+    if has_rules && provider(spec.provider.as_deref())?.options().contains(&ROUTED) {
+        spec.provider_options.insert(ROUTED.into(), true.to_string());
+    }
+    Ok(())
+}
+
+#[derive(Deserialize)]
+pub(super) struct Replacement {
+    #[serde(rename = "allow_internet_access")]
+    has_internet: Option<bool>,
+    #[serde(flatten)]
+    network: NetworkRequest,
+}
+
+/// The sandbox gets the rules that it would have had if it had been created with these.
+pub(super) async fn replace(
+    State(server): App,
+    Target(sandbox): Target,
+    Json(request): Json<Replacement>,
+) -> Answer<Done> {
+    if request.network.allow_public_traffic.is_some() {
+        return Err(unsupported("changes to `allowPublicTraffic`").into());
+    }
+    let profile = server.profile_named(&View::of(&sandbox).await?.notes.template);
+    let mut asked = SandboxSpec::new();
+    request.network.ask(request.has_internet, &mut asked)?;
+    let mut spec = server.admit(Wanted { spec: asked.clone(), profile, key: None }).await?;
+    settle(&asked, &mut spec)?;
+    sandbox.set_network(spec.network.unwrap_or_default(), spec.allow_hosts).await?;
+    Ok(Done)
 }

@@ -6,7 +6,7 @@ mod state;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sandmount_testkit::{Bucket, tool, wait_for};
+use sandmount_testkit::{Answer, Bucket, Mock, tool, wait_for};
 use serde_json::{Value, json};
 
 use super::{Api, Server, decode};
@@ -102,6 +102,36 @@ assert sandbox.commands.run("echo $TEAM > out/team; rm reports/q1.txt || echo ke
 sandbox.kill()"#;
     Ran::of(client(python, &server).args(["-c", program])).ok();
     assert_eq!(bucket.text("out/copy.txt").unwrap() + &bucket.text("out/team").unwrap(), "total 42blue\n");
+    assert_nothing_is_left(&host, &server);
+}
+
+#[test]
+fn network_rules_hold_for_every_program_and_can_be_replaced() {
+    let Some(python) = python("e2b-python") else { return };
+    let (host, site) = (Host::new(), Mock::start(|_| Answer::new(200, "hello")));
+    let server = serve(&host, &["--allow-endpoint=127.0.0.1"]);
+    let program = r#"
+import sys
+from common import Sandbox
+from e2b import SandboxException
+sandbox = Sandbox.create(network={"deny_out": ["0.0.0.0/0"]})
+def visit():
+    return sandbox.commands.run(f"curl -s --noproxy '*' host.sandmount.internal:{sys.argv[1]} || true").stdout
+assert visit() == ""
+sandbox.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": ["host.sandmount.internal"]})
+assert visit() == "hello"
+try:
+    sandbox.update_network({"allow_out": ["10.0.0.0/8"]})
+    sys.exit("a private range was allowed")
+except SandboxException as error:
+    assert "--allow-endpoint" in str(error)
+sandbox.pause(keep_memory=False)
+sandbox.connect()
+assert visit() == "hello"
+sandbox.update_network({"allow_internet_access": False})
+assert visit() == ""
+sandbox.kill()"#;
+    Ran::of(client(python, &server).args(["-c", program, &site.port.to_string()])).ok();
     assert_nothing_is_left(&host, &server);
 }
 
