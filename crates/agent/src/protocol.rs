@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use sandmount_spec::{Command, Exit, FileInfo, OutputStream, TerminalSize, os_text};
+use sandmount_spec::{Command, Error, Exit, FileInfo, OutputStream, TerminalSize, os_text};
 use sandmount_store::{Condition, List, Object, Posix, Version};
 use serde::{Deserialize, Serialize};
 
@@ -84,6 +84,8 @@ pub enum Output {
     /// One more chunk of standard input may be sent.
     InputTaken,
     Exit(Exit),
+    /// Its end is not known, because the way to it broke.
+    Failed(Error),
 }
 
 /// Something to do to a path. A relative path starts from the working folder.

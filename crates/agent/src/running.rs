@@ -88,6 +88,7 @@ async fn pump(mut reader: Reader, events: mpsc::Sender<Result<Event>>, control: 
                 continue;
             }
             Ok(Some(Frame::Message(Output::Exit(exit)))) => Ok(Event::Exit(exit)),
+            Ok(Some(Frame::Message(Output::Failed(error)))) => Err(error),
             Ok(Some(Frame::Data(1, bytes))) => Ok(Event::Output(OutputStream::Stdout, bytes)),
             Ok(Some(Frame::Data(_, bytes))) => Ok(Event::Output(OutputStream::Stderr, bytes)),
             Ok(None) => Err(gone()),

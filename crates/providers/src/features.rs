@@ -80,7 +80,9 @@ impl Feature {
 
 impl dyn Provider {
     pub fn has(&self, feature: Feature) -> bool {
-        self.features().contains(&feature)
+        let comes_with_renting =
+            matches!(feature, Feature::Pause | Feature::Ports | Feature::Users) && self.rented().is_some();
+        comes_with_renting || self.features().contains(&feature)
     }
 
     pub fn require(&self, feature: Feature) -> Result<()> {
@@ -126,6 +128,7 @@ impl dyn Provider {
             (!spec.ports.is_empty(), Feature::Ports),
         ];
         wanted.into_iter().filter(|(is_wanted, _)| *is_wanted).try_for_each(|(_, it)| self.require(it))?;
+        self.rented().map_or(Ok(()), |rented| rented.check(spec))?;
         spec.mounts.iter().try_for_each(|mount| self.check_mount(mount))
     }
 }

@@ -5,12 +5,14 @@
 mod docker;
 pub mod egress;
 mod features;
+mod https;
 pub mod images;
 mod keeper;
 pub mod kubernetes;
 pub mod microvm;
 pub mod native;
 mod provider;
+pub mod rented;
 pub mod stored;
 pub mod tree;
 

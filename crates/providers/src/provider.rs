@@ -4,6 +4,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use sandmount_agent::Link;
@@ -20,14 +21,16 @@ use crate::images::{Hold, Image, Images, OnProgress};
 use crate::kubernetes::Kubernetes;
 use crate::microvm::MicroVm;
 use crate::native::Native;
+use crate::rented::{self, E2b, Remote, Rented, Vercel};
 use crate::{Feature, Keeper};
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
-pub const PROVIDERS: &[&dyn Provider] = &[&Native, &MicroVm, &Docker, &Kubernetes];
+pub const PROVIDERS: &[&dyn Provider] = &[&Native, &MicroVm, &Docker, &Kubernetes, &Rented(&E2b), &Rented(&Vercel)];
 
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
-    let named: Vec<_> = PROVIDERS.iter().map(|provider| (provider.name(), *provider)).collect();
+    let all = PROVIDERS.iter().copied().chain(rented::added_providers());
+    let named: Vec<_> = all.map(|provider| (provider.name(), provider)).collect();
     choose("provider", name.unwrap_or(DEFAULT_PROVIDER), &named)
 }
 
@@ -62,6 +65,11 @@ pub trait Provider: Send + Sync {
         on_progress: OnProgress<'_>,
     ) -> Result<(Image, Option<Hold>)> {
         stored.resolve(name, on_progress).await.map(|(image, hold)| (image, Some(hold)))
+    }
+
+    /// The service, if its machines are rented from one.
+    fn rented(&self) -> Option<Rented> {
+        None
     }
 
     /// Starts a machine with no mounts, on the files that `boot.dir` has from before, if any.
@@ -113,6 +121,11 @@ pub struct Boot<'a> {
 pub trait Machine: Send + Sync {
     /// The way to its agent.
     fn link(&self) -> &Link;
+
+    /// A rented machine serves its own stores, through this.
+    fn remote(&self) -> Option<&Arc<Remote>> {
+        None
+    }
 
     /// Its default user.
     fn user(&self) -> &User;
@@ -178,7 +191,7 @@ pub trait Placer: Send {
     async fn detach(&mut self, id: MountId) -> Result<()>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountId(pub(crate) u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

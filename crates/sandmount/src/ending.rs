@@ -196,6 +196,7 @@ impl Sandbox {
             start::remove(&self.client, &lease, record.clone(), ending).await?;
         } else {
             record.provider()?.release(self.folder.path())?;
+            sandmount_providers::rented::suspend(self.folder.path()).await?;
             stopped.save(Record { failure: None, disposable: false, ..record.clone() })?;
             lease.stop_listening();
         }

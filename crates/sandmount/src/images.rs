@@ -92,6 +92,9 @@ impl Images<'_> {
         provider: Option<&str>,
         name: Option<&str>,
     ) -> Result<(Image, Option<Hold>)> {
+        if let Some(rented) = sandmount_providers::provider(provider)?.rented() {
+            return Ok((rented.image(name), None));
+        }
         match name.filter(|name| *name != images::HOST) {
             None => Ok((Image::host(), None)),
             Some(folder) if is_folder_image(folder) => {

@@ -48,9 +48,15 @@ mod term;
 mod tools;
 mod volumes;
 
+/// For implementations of [`IsolatedMachine`].
+pub use async_trait::async_trait;
 pub use sandmount_agent::Event;
 pub use sandmount_providers::Check;
 pub use sandmount_providers::images::{ImageInfo, Progress as PullProgress};
+pub use sandmount_providers::rented::{
+    IsolatedMachine, IsolatedProvider, MachineSpec, RemoteCommand, RemoteInput, RemoteOutput, RemoteStreams,
+    add_provider,
+};
 pub use sandmount_spec::{
     ChangeKind, Command, Conflict, Docker, Error, ErrorKind, Exit, FileInfo, FileKind, GitInfo, GitSpec,
     Host, HostRule, Keys, Limits, Metadata, MicroVm, Mode, MountActivity, MountInfo, MountSpec, MountStatus,
@@ -107,8 +113,11 @@ pub mod internal {
             crate::supervisor::daemon::ARGUMENT => Some(crate::supervisor::daemon::main),
             kubernetes::inside::SIDECAR => Some(crate::cluster::sidecar::main),
             kubernetes::inside::INSTALL => Some(kubernetes::inside::install),
+            crate::stores::rented::daemon::SERVER => Some(crate::stores::rented::daemon::main),
+            crate::stores::rented::daemon::MESSENGER => Some(crate::stores::rented::daemon::messenger),
             _ => sandmount_providers::native::program(argument)
-                .or_else(|| sandmount_providers::microvm::program(argument)),
+                .or_else(|| sandmount_providers::microvm::program(argument))
+                .or_else(|| sandmount_providers::rented::program(argument)),
         }
     }
 }

@@ -42,11 +42,13 @@ pub(crate) fn record(home: &Home, spec: SandboxSpec, image: Image) -> Result<Rec
 
 /// Finds the repository that the record's options name. A fork passes its source's.
 pub(crate) async fn repository(home: &Home, record: &mut Record, inherited: Option<&Checkout>) -> Result<()> {
+    let worktree = record.worktree();
     let Some(git) = &mut record.spec.git else { return Ok(()) };
-    let checkout = match inherited {
+    let mut checkout = match inherited {
         Some(source) => source.forked(home, &record.name, git).await?,
         None => Checkout::plan(home, &record.name, git, &record.spec.mounts).await?,
     };
+    checkout.worktree = worktree.map_or(checkout.worktree, str::to_owned);
     checkout.check_mounts(&record.spec.mounts)?;
     *git = GitSpec::from_parts(
         checkout.top().to_owned(),

@@ -48,8 +48,19 @@ impl FileInfo {
         };
         let modified_ms =
             metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
-        let target = target.map(OsText::from);
-        Self { name, kind, size: metadata.len(), mode: metadata.mode() & 0o7777, modified_ms, target }
+        Self::from_parts(name, kind, metadata.len(), metadata.mode() & 0o7777, modified_ms, target)
+    }
+
+    #[doc(hidden)]
+    pub fn from_parts(
+        name: OsString,
+        kind: FileKind,
+        size: u64,
+        mode: u32,
+        modified_ms: i64,
+        target: Option<PathBuf>,
+    ) -> Self {
+        Self { name, kind, size, mode, modified_ms, target: target.map(OsText::from) }
     }
 
     /// Where a symlink points.

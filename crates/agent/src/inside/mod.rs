@@ -10,7 +10,7 @@ mod mount_point;
 mod oom_score;
 mod pipe;
 mod ports;
-mod search;
+pub mod search;
 mod store;
 mod trees;
 pub mod users;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ignore::WalkBuilder;
-use ignore::overrides::OverrideBuilder;
+use ignore::overrides::{Override, OverrideBuilder};
 use regex::bytes::{Regex, RegexBuilder};
 use sandmount_spec::{Error, Result};
 use tokio::sync::mpsc;
@@ -44,25 +44,46 @@ pub(super) async fn answer(agent: Arc<Agent>, search: Search, mut channel: Chann
     channel.writer.send(&walk.await.map_err(std::io::Error::other)?.map(|()| Vec::<Found>::new())).await
 }
 
-fn walk(top: &Path, search: &Search, sender: &Sender) -> Result<()> {
-    let invalid =
-        |what, error: &dyn std::fmt::Display| Error::invalid(format!("the {what} is not valid: {error}"));
-    let top = fs::canonicalize(top)?;
-    let regex =
-        search.pattern.as_ref().map(compile).transpose().map_err(|error| invalid("pattern", &error))?;
-    let mut globs = OverrideBuilder::new(&top);
-    let added = search.glob.iter().try_for_each(|glob| globs.add(glob.trim_start_matches("./")).map(drop));
-    let globs = added.and_then(|()| globs.build()).map_err(|error| invalid("glob", &error))?;
+/// A search's glob and pattern. The paths that they are asked about start with the search's real path.
+#[derive(Clone)]
+pub struct Matchers {
+    globs: Override,
+    pub regex: Option<Regex>,
+}
 
+impl Matchers {
+    pub fn new(top: &Path, search: &Search) -> Result<Self> {
+        let invalid =
+            |what, error: &dyn std::fmt::Display| Error::invalid(format!("the {what} is not valid: {error}"));
+        let regex =
+            search.pattern.as_ref().map(compile).transpose().map_err(|error| invalid("pattern", &error))?;
+        let mut globs = OverrideBuilder::new(top);
+        let added =
+            search.glob.iter().try_for_each(|glob| globs.add(glob.trim_start_matches("./")).map(drop));
+        let globs = added.and_then(|()| globs.build()).map_err(|error| invalid("glob", &error))?;
+        Ok(Self { globs, regex })
+    }
+
+    pub fn leaves_out(&self, path: &Path, is_dir: bool) -> bool {
+        self.globs.matched(path, is_dir).is_ignore()
+    }
+
+    /// A folder is entered whatever its name, but is found only if the glob chooses it.
+    pub fn passes_over(&self, folder: &Path) -> bool {
+        self.globs.num_whitelists() > 0 && self.globs.matched(folder, true).is_none()
+    }
+}
+
+fn walk(top: &Path, search: &Search, sender: &Sender) -> Result<()> {
+    let top = fs::canonicalize(top)?;
+    let matchers = Matchers::new(&top, search)?;
     let skips = !search.include_ignored;
-    let (mut builder, chosen) = (WalkBuilder::new(&top), globs.clone());
+    let (mut builder, chosen) = (WalkBuilder::new(&top), matchers.clone());
     builder.standard_filters(false).git_ignore(skips).git_exclude(skips).parents(skips);
     builder.max_depth(search.depth).sort_by_file_name(Ord::cmp).filter_entry(move |entry| {
         let is_kernel = ["/proc", "/sys", "/dev"].iter().any(|folder| entry.path() == Path::new(folder));
         let is_dir = entry.file_type().is_some_and(|kind| kind.is_dir());
-        !(is_kernel
-            || (skips && entry.file_name() == ".git")
-            || chosen.matched(entry.path(), is_dir).is_ignore())
+        !(is_kernel || (skips && entry.file_name() == ".git") || chosen.leaves_out(entry.path(), is_dir))
     });
     for entry in builder.build() {
         if sender.is_closed() {
@@ -72,11 +93,9 @@ fn walk(top: &Path, search: &Search, sender: &Sender) -> Result<()> {
             let entry = entry.map_err(|error| Error::invalid(error.to_string()))?;
             let (full, kind) = (entry.path(), entry.file_type());
             let path = full.strip_prefix(&top).unwrap_or(full).to_string_lossy().into_owned();
-            // A folder is entered whatever its name, but is found only if the glob chooses it.
-            let is_passed = kind.is_some_and(|kind| kind.is_dir())
-                && (entry.depth() == 0
-                    || (globs.num_whitelists() > 0 && globs.matched(full, true).is_none()));
-            let visited = match regex.as_ref().zip(search.pattern.as_ref()) {
+            let is_passed =
+                kind.is_some_and(|kind| kind.is_dir()) && (entry.depth() == 0 || matchers.passes_over(full));
+            let visited = match matchers.regex.as_ref().zip(search.pattern.as_ref()) {
                 Some((regex, pattern)) if kind.is_some_and(|kind| kind.is_file()) => {
                     find_lines(full, &path, regex, pattern, sender)
                 }
@@ -140,7 +159,8 @@ fn find_lines(full: &Path, path: &str, regex: &Regex, pattern: &Pattern, sender:
     Ok(())
 }
 
-fn excerpt(line: &[u8], around: usize) -> String {
+/// Of a long line, the part around this byte.
+pub fn excerpt(line: &[u8], around: usize) -> String {
     let start = around.saturating_sub(SHOWN_LEN / 4).min(line.len().saturating_sub(SHOWN_LEN));
     let end = line.len().min(start + SHOWN_LEN);
     let mark = |is_cut| if is_cut { "[...]" } else { "" };

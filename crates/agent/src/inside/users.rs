@@ -31,7 +31,8 @@ fn read_table(path: &str) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-fn find(text: &str, passwd: &str, group: &str) -> Result<User> {
+/// As [`resolve`], with the text of the two files.
+pub fn find(text: &str, passwd: &str, group: &str) -> Result<User> {
     fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
         table.lines().map(|line| line.split(':').collect())
     }

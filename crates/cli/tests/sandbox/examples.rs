@@ -13,12 +13,16 @@ fn repository() -> PathBuf {
 
 #[track_caller]
 fn example_prints(name: &str, expected: &str) {
+    example_prints_in(&Host::new(), &repository(), name, expected);
+}
+
+#[track_caller]
+fn example_prints_in(host: &Host, folder: &Path, name: &str, expected: &str) {
     let program = Path::new(EXECUTABLE).with_file_name("examples").join(name);
     if !program.exists() {
         return skip("the examples", "`cargo test --test NAME` does not build them");
     }
-    let host = Host::new();
-    assert_eq!(Ran::of(host.program(program).current_dir(repository())).ok(), expected);
+    assert_eq!(Ran::of(host.program(program).current_dir(folder)).ok(), expected);
     assert!(host.sandbox_folders().is_empty());
 }
 
@@ -50,6 +54,18 @@ fn hibernate_and_fork() {
 #[test]
 fn one_per_tenant() {
     example_prints("one_per_tenant", "acme: visit 1\nglobex: visit 1\nacme: visit 2\n");
+}
+
+#[test]
+fn own_provider() {
+    let host = Host::new();
+    let script =
+        "git init -q && git -c user.name=T -c user.email=t@example.com commit -qm Begin --allow-empty";
+    Ran::of(host.program("sh").args(["-c", script])).ok();
+    example_prints_in(&host, &host.path(""), "own_provider", "/tmp/project\ncame home: Say hello\n");
+    if Path::new(EXECUTABLE).with_file_name("examples/own_provider").exists() {
+        assert_eq!(host.read("greeting"), "hello\n");
+    }
 }
 
 #[test]

@@ -15,7 +15,7 @@ use crate::egress::own_addresses;
 
 /// A server's addresses that are within reach. As a resolver it gives these, so the name is not looked up twice.
 #[derive(Clone)]
-pub(super) struct Judged(Vec<SocketAddr>);
+pub(crate) struct Judged(Vec<SocketAddr>);
 
 impl Judged {
     /// It is empty if the name cannot be looked up, which only a proxy can still make something of.

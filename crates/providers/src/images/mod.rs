@@ -24,9 +24,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use borrow::ImageName;
+pub(crate) use confined::Judged;
 pub use disk::Hold;
 use disk::{Contents, Disk, MAX_LAYERS, Record};
 pub(crate) use oci::architecture;
+pub(crate) use reference::is_loopback;
 use reference::{Reference, Version};
 
 pub const HOST: &str = "host";

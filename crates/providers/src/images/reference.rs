@@ -94,7 +94,7 @@ pub(super) fn login_server(registry: &str) -> String {
 }
 
 /// Whether `HOST[:PORT]` is on this machine's loopback, where plain HTTP is safe.
-pub(super) fn is_loopback(authority: &str) -> bool {
+pub(crate) fn is_loopback(authority: &str) -> bool {
     host_of(authority).is_some_and(|host| match host {
         Host::Name(name) => name == "localhost",
         Host::Address(address) => address.is_loopback(),

@@ -31,6 +31,7 @@ use sandmount_spec::{Context, Result, SandboxSpec};
 pub use self::host_image::is_in_host_image;
 pub use self::network::ROUTED;
 pub use self::pid1::WarmUp;
+pub(crate) use self::placer::fuse;
 pub(crate) use self::resources::unique_name;
 use crate::{Boot, Check, Feature, Machine, Provider};
 

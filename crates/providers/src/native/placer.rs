@@ -207,7 +207,7 @@ fn open_in_sandbox(path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// The kernel wants the device opened in the user namespace that mounts it.
-fn fuse(read_only: bool, is_dir: bool) -> Result<(Tree, OwnedFd)> {
+pub(crate) fn fuse(read_only: bool, is_dir: bool) -> Result<(Tree, OwnedFd)> {
     let device =
         fs::File::options().read(true).write(true).open("/dev/fuse").map_err(requirements::no_fuse)?;
     let descriptor = format!("fd={}", device.as_raw_fd());

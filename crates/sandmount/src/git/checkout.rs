@@ -26,6 +26,8 @@ pub(crate) struct Checkout {
     pub(super) own_branch: String,
     pub(super) identity: Identity,
     warnings: Vec<String>,
+    /// Where it is in the sandbox.
+    pub(crate) worktree: String,
     /// The sandbox has the repository.
     pub(crate) is_set_up: bool,
     /// The sandbox may have something that the host lacks. Only a look as it stops says otherwise.
@@ -67,6 +69,7 @@ impl Checkout {
                 base,
                 own_branch,
                 warnings,
+                worktree: WORKTREE.to_owned(),
                 is_set_up: false,
                 may_have_work: true,
             })
@@ -109,9 +112,11 @@ impl Checkout {
         let guarded = [top.join(".git"), git_dir.clone(), common_dir.clone()];
         let overlap = |a: &Path, b: &Path| a.starts_with(b) || b.starts_with(a);
         for mount in mounts {
-            if overlap(mount.path.as_path(), &Path::new(WORKTREE).join(".git")) {
-                let message =
-                    format!("the repository is at {WORKTREE}, so nothing can be mounted at {}", mount.path);
+            if overlap(mount.path.as_path(), &Path::new(&self.worktree).join(".git")) {
+                let message = format!(
+                    "the repository is at {}, so nothing can be mounted at {}",
+                    self.worktree, mount.path
+                );
                 return Err(Error::invalid(message).with_hint("choose another path for the mount"));
             }
             if let Source::Host(source) = &mount.source

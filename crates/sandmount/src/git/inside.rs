@@ -19,7 +19,7 @@ impl Checkout {
         Command::new(script.into_iter().chain(args.into_iter().map(Into::into)))
             .dir("/")
             .env("LC_ALL", "C")
-            .env("WORKTREE", WORKTREE)
+            .env("WORKTREE", &self.worktree)
             .env("BRANCH", &self.inner_branch)
             .env("SHARED", if self.shared_tree().is_some() { "yes" } else { "" })
             .env("TOKEN", format!("{:016x}", fastrand::u64(..)))
@@ -36,7 +36,7 @@ impl Checkout {
         let format = repository.text(&["rev-parse", "--show-object-format"]).await?;
         let private = if self.shared_tree().is_some() { self.private_git_dir() } else { ".git".into() };
         let command = self
-            .step("set-up", mount_patterns(mounts))
+            .step("set-up", mount_patterns(&self.worktree, mounts))
             .env("PRIVATE", private.display().to_string())
             .env("FORMAT", &format)
             .env("NAME", &self.identity.name)
@@ -92,19 +92,21 @@ impl Checkout {
         spawn: impl FnOnce(Command) -> F,
     ) -> bool {
         const PATIENCE: Duration = Duration::from_secs(30);
-        let look = async { stdout(spawn(self.step("look", mount_patterns(mounts))).await?.output().await?) };
+        let look = async {
+            stdout(spawn(self.step("look", mount_patterns(&self.worktree, mounts))).await?.output().await?)
+        };
         !matches!(tokio::time::timeout(PATIENCE, look).await, Ok(Ok(found)) if found.is_empty())
     }
 }
 
 /// Lines for git's `exclude` file that match the mounts inside the working tree.
-pub(super) fn mount_patterns(mounts: &[MountSpec]) -> Vec<String> {
+pub(super) fn mount_patterns(worktree: &str, mounts: &[MountSpec]) -> Vec<String> {
     let escape = |c: char| match c {
         '\n' => "?".to_owned(),
         '*' | '?' | '[' | '\\' | ' ' => format!("\\{c}"),
         _ => c.to_string(),
     };
-    let inside = mounts.iter().filter_map(|mount| mount.path.as_path().strip_prefix(WORKTREE).ok());
+    let inside = mounts.iter().filter_map(|mount| mount.path.as_path().strip_prefix(worktree).ok());
     inside.map(|path| Path::new("/").join(path).to_string_lossy().chars().map(escape).collect()).collect()
 }
 

@@ -139,8 +139,11 @@ impl<'a> Homeward<'a> {
 
     /// Puts uncommitted work, other branches and stashes on branches of their own.
     pub(crate) async fn save_leftovers(&self, synced: &mut Synced) -> Result<()> {
-        let listing = self
-            .run(self.checkout.step("leftovers", inside::mount_patterns(&self.record.spec.mounts)))
+        let listing =
+            self.run(self.checkout.step(
+                "leftovers",
+                inside::mount_patterns(&self.checkout.worktree, &self.record.spec.mounts),
+            ))
             .await?;
         let lines = listing.lines().filter_map(|line| line.split_once(' '));
         let leftovers = lines.map(|(id, name)| Ok((inside::id(id)?, name))).collect::<Result<Vec<_>>>()?;

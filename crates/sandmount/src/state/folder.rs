@@ -11,7 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandmount_providers::{PROVIDERS, Provider, stored, tree};
+use sandmount_providers::{PROVIDERS, Provider, rented, stored, tree};
 use sandmount_spec::{Context, Error, ErrorKind, Name, Result};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -182,6 +182,10 @@ impl Lease {
         // If ours is gone already, a folder of that name is someone else's.
         if !self.folder.is(&self.lock) {
             return Ok(());
+        }
+        // While a service has its machine, the folder stays, since nothing else leads there.
+        if record.is_none_or(|record| record.provider().ok().is_none_or(|it| it.rented().is_some())) {
+            rented::remove(self.folder.path())?;
         }
         let release = |provider: &dyn Provider| provider.release(self.folder.path());
         // A first start that was cut short has no record to say whose it was.

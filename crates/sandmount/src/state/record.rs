@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use sandmount_agent::protocol::User;
 use sandmount_providers::Provider;
 use sandmount_providers::images::Image;
+use sandmount_providers::rented::Rented;
 use sandmount_providers::stored::Stored;
 use sandmount_spec::{
     Conflict, Error, ErrorKind, Mode, MountSpec, Name, Result, SandboxInfo, SandboxPath, SandboxSpec, Status,
@@ -70,10 +71,22 @@ impl Record {
         sandmount_providers::provider(self.spec.provider.as_deref())
     }
 
+    pub(crate) fn rented(&self) -> Option<Rented> {
+        self.provider().ok()?.rented()
+    }
+
+    /// Where its repository goes, if its provider chooses that.
+    pub(crate) fn worktree(&self) -> Option<&'static str> {
+        self.rented().map(|rented| rented.0.worktree_path())
+    }
+
     /// All that is reported about it but its mounts, and what only a supervisor knows.
     pub(crate) fn describe(&self, status: Status) -> SandboxInfo {
         let mut info = SandboxInfo::new(self.name.clone(), status, self.created_at, &self.spec);
         (info.processes_kept, info.processes_lost) = (self.processes_kept, self.processes_lost.clone());
+        if let Some(worktree) = self.worktree() {
+            worktree.clone_into(&mut info.worktree_path);
+        }
         info.git = self.git.as_ref().map(Checkout::info);
         info
     }

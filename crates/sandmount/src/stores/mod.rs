@@ -1,17 +1,22 @@
 //! The mounts that the mount server serves, whether or not their sandbox is running: their unsent work,
 //! their staged changes, and the server that holds both.
 
+pub(crate) mod rented;
 mod review;
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandmount_mounts::{Config, IdMap, Ids, MountServer, pending_work, staged_changes};
 use sandmount_providers::IdRange;
-use sandmount_spec::{Context, Error, ErrorKind, MountActivity, MountSpec, Name, Result, Source};
+use sandmount_providers::rented::Remote;
+use sandmount_spec::{
+    Context, Error, ErrorKind, Mode, MountActivity, MountSpec, Name, Result, SandboxPath, Source,
+};
 
+use self::rented::{RentedStores, Request};
 use crate::state::{Lease, Record, Untold};
 use crate::supervisor::protocol::Ending;
 use crate::{Client, cluster, lock, sandbox_source, volumes};
@@ -21,6 +26,8 @@ const POD_CACHE_LIMIT: u64 = 1 << 30;
 
 pub(crate) struct Stores {
     pub(crate) server: MountServer,
+    /// On a rented machine, this takes the place of `server`.
+    pub(crate) rented: Option<Arc<RentedStores>>,
     client: Client,
     name: Name,
     dir: PathBuf,
@@ -46,8 +53,11 @@ impl Stores {
             spool_limit: Config::DEFAULT_SPOOL_LIMIT,
             ids: Ids { uid, gid, map },
         });
+        let rented =
+            |provider| Arc::new(RentedStores::new(client, provider, lease.folder.path().into(), record));
         Self {
             server,
+            rented: record.rented().map(rented),
             client: client.clone(),
             name: record.name.clone(),
             dir,
@@ -56,8 +66,17 @@ impl Stores {
         }
     }
 
+    /// For a supervisor, whose machine is running.
+    pub(crate) fn on(self, machine: Option<&Arc<Remote>>) -> Self {
+        self.rented.iter().zip(machine).for_each(|(rented, machine)| rented.use_machine(machine));
+        self
+    }
+
     /// Opens a mount that is served, or gives it new keys.
     pub(crate) async fn open(&self, mount: &MountSpec) -> Result<()> {
+        if let Some(rented) = &self.rented {
+            return rented.open(mount).await;
+        }
         match &mount.source {
             Source::Host(path) => self.server.open_folder(mount, path, self.client.home.private()).await,
             Source::Volume(name) => {
@@ -71,11 +90,49 @@ impl Stores {
         }
     }
 
+    /// Makes the check that a staged or scratch mount is opened without.
+    pub(crate) async fn check_source(&self, mount: &MountSpec) -> Result<()> {
+        match &self.rented {
+            Some(_) if matches!(mount.mode, Mode::Ro | Mode::Rw) => Ok(()),
+            Some(rented) => rented.ask(Request::CheckSource(mount.path.clone())).await,
+            None => self.server.check_source(&mount.path).await,
+        }
+    }
+
+    /// Cuts off the files that are still open in a mount that has been detached.
+    pub(crate) async fn disconnect(&self, path: &SandboxPath) -> Result<()> {
+        match &self.rented {
+            Some(rented) => rented.ask(Request::Detach(path.clone())).await?,
+            None => self.server.disconnect(Some(path)).await,
+        }
+        Ok(())
+    }
+
+    /// Brings [`Self::activity`] up to date, where it is not always.
+    pub(crate) async fn look(&self) {
+        if let Some(rented) = &self.rented {
+            rented.look().await;
+        }
+    }
+
+    /// `None` unless the mount is open.
+    fn live_activity(&self, path: &SandboxPath) -> Option<MountActivity> {
+        self.rented.as_ref().map_or_else(|| self.server.activity(path), |rented| rented.activity(path))
+    }
+
+    /// Whether only a rented machine knows what work a mount that is not open holds.
+    fn is_unknown(&self, mount: &MountSpec) -> bool {
+        let is_unknown = |rented: &Arc<RentedStores>| matches!(rented.counts(&mount.path), Ok(None));
+        !self.is_open(mount) && self.rented.as_ref().is_some_and(is_unknown)
+    }
+
     pub(crate) fn activity(&self, mount: &MountSpec) -> MountActivity {
-        let mut activity = self.server.activity(&mount.path).unwrap_or_else(|| {
+        let mut activity = self.live_activity(&mount.path).unwrap_or_else(|| {
             let mut activity = MountActivity::default();
-            let count =
-                || Result::<_>::Ok((pending_work(&self.dir, mount)?, staged_changes(&self.dir, mount)?));
+            let count = || match &self.rented {
+                Some(rented) => rented.counts(&mount.path).map(Option::unwrap_or_default),
+                None => Ok((pending_work(&self.dir, mount)?, staged_changes(&self.dir, mount)?)),
+            };
             match mount.is_served().then(count) {
                 Some(Ok(counts)) => (activity.pending_uploads, activity.staged_changes) = counts,
                 Some(Err(error)) => activity.error = Some(format!("{error:#}")),
@@ -91,7 +148,9 @@ impl Stores {
     /// Whether dropping the mount could lose something. A journal that cannot be read could.
     pub(crate) fn has_unsent(&self, mount: &MountSpec) -> bool {
         let activity = self.activity(mount);
-        activity.pending_uploads > 0 || (activity.error.is_some() && !self.is_open(mount))
+        activity.pending_uploads > 0
+            || (activity.error.is_some() && !self.is_open(mount))
+            || self.is_unknown(mount)
     }
 
     /// As [`Self::has_unsent`], counting staged changes too.
@@ -100,7 +159,7 @@ impl Stores {
     }
 
     fn is_open(&self, mount: &MountSpec) -> bool {
-        self.server.activity(&mount.path).is_some()
+        self.live_activity(&mount.path).is_some()
     }
 
     /// Sends all that these mounts have pending, opening those that need it.
@@ -114,9 +173,14 @@ impl Stores {
                 }
                 self.open(mount).await?;
             }
-            match self.server.flush(Some(&mount.path)).await {
+            let flushed = match &self.rented {
+                Some(_) if mount.read_only() => Ok(()),
+                Some(rented) => rented.ask(Request::Flush(mount.path.clone())).await,
+                None => self.server.flush(Some(&mount.path)).await,
+            };
+            match flushed {
                 Err(error) if error.kind() == ErrorKind::Conflict => {
-                    let conflicts = self.server.activity(&mount.path).unwrap_or_default().conflicts;
+                    let conflicts = self.live_activity(&mount.path).unwrap_or_default().conflicts;
                     lock(&self.untold).push(Untold { mount: mount.path.clone(), error, conflicts });
                     Ok(())
                 }
@@ -159,6 +223,7 @@ impl Stores {
             let mut before = None;
             while before.replace(progress()) != before {
                 tokio::time::sleep(Duration::from_secs(3)).await;
+                self.look().await;
             }
         };
         tokio::select! {
@@ -171,6 +236,9 @@ impl Stores {
 
     /// Stops serving these mounts. Their unsent work stays on disk.
     pub(crate) async fn close(&self, mounts: &[MountSpec]) -> Result<()> {
+        if let Some(rented) = &self.rented {
+            return rented.close(mounts).await;
+        }
         let open = mounts.iter().filter(|mount| self.is_open(mount));
         join_all(open.map(|mount| self.server.close(&mount.path, false))).await.into_iter().collect()
     }
@@ -180,9 +248,10 @@ impl Stores {
         if !mount.is_served() {
             return Ok(());
         }
-        self.server
-            .close(&mount.path, true)
-            .await
-            .with_context(|| format!("cannot drop the journal of {}", mount.path))
+        let dropped = match &self.rented {
+            Some(rented) => rented.discard(&mount.path).await,
+            None => self.server.close(&mount.path, true).await,
+        };
+        dropped.with_context(|| format!("cannot drop the journal of {}", mount.path))
     }
 }

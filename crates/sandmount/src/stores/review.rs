@@ -11,13 +11,21 @@ use sandmount_spec::{
 };
 
 use super::Stores;
+use super::rented::{RentedStores, Request};
 use crate::supervisor::protocol::Ending;
 
 impl Stores {
     pub(crate) async fn changes(&self, mounts: &[MountSpec], paths: &[SandboxPath]) -> Result<Diff> {
         check_staged(mounts, paths)?;
         self.open_staged(mounts, paths).await?;
-        self.server.changes(paths).await
+        self.open_changes(paths).await
+    }
+
+    async fn open_changes(&self, paths: &[SandboxPath]) -> Result<Diff> {
+        match self.rented_in_use() {
+            Some(rented) => rented.ask(Request::Changes(paths.to_vec())).await,
+            None => self.server.changes(paths).await,
+        }
     }
 
     pub(crate) async fn read_change(
@@ -29,7 +37,13 @@ impl Stores {
         len: u32,
     ) -> Result<Vec<u8>> {
         self.open_staged(mounts, slice::from_ref(&change.path)).await?;
-        self.server.read_change(change, side, offset, len).await
+        let Some(rented) = &self.rented else {
+            return self.server.read_change(change, side, offset, len).await;
+        };
+        rented
+            .read(Request::ReadChange(Box::new(change.clone()), side, offset, len))
+            .await
+            .map(Option::unwrap_or_default)
     }
 
     pub(crate) async fn read_file(
@@ -39,13 +53,19 @@ impl Stores {
         len: u32,
     ) -> Result<Option<Vec<u8>>> {
         self.open_staged(mounts, slice::from_ref(path)).await?;
-        self.server.read_file(path, len).await
+        match self.rented_in_use() {
+            Some(rented) => rented.read(Request::ReadFile(path.clone(), len)).await,
+            None => self.server.read_file(path, len).await,
+        }
     }
 
     pub(crate) async fn apply(&self, mounts: &[MountSpec], options: &ApplyOptions) -> Result<Applied> {
         check_staged(mounts, &options.paths)?;
         self.open_staged(mounts, if options.digest.is_some() { &[] } else { &options.paths }).await?;
-        self.server.apply(options).await
+        match self.rented_in_use() {
+            Some(rented) => rented.ask(Request::Apply(options.clone())).await,
+            None => self.server.apply(options).await,
+        }
     }
 
     pub(crate) async fn discard_changes(
@@ -55,7 +75,10 @@ impl Stores {
     ) -> Result<Vec<Change>> {
         check_staged(mounts, paths)?;
         self.open_staged(mounts, paths).await?;
-        self.server.discard(paths).await
+        match self.rented_in_use() {
+            Some(rented) => rented.ask(Request::Discard(paths.to_vec())).await,
+            None => self.server.discard(paths).await,
+        }
     }
 
     /// It opens no mount, and so needs no network for those that are closed.
@@ -64,8 +87,11 @@ impl Stores {
         for mount in mounts.iter().filter(|mount| mount.mode == Mode::Staged) {
             count += if self.is_open(mount) {
                 // This takes in the files that are open, and leaves out those that kept their bytes.
-                self.server.changes(slice::from_ref(&mount.path)).await?;
+                self.open_changes(slice::from_ref(&mount.path)).await?;
                 self.activity(mount).staged_changes
+            } else if let Some(rented) = &self.rented {
+                // Where only the machine knows, there may be one.
+                rented.counts(&mount.path)?.map_or(1, |(_, staged)| staged)
             } else {
                 sandmount_mounts::staged_changes(&self.dir, mount)?
             };
@@ -90,6 +116,11 @@ impl Stores {
             self.server.copy_staged(&mount.path, to).await?;
         }
         Ok(())
+    }
+
+    /// With no mount open there are no changes, which is not worth starting a machine to hear.
+    fn rented_in_use(&self) -> Option<&RentedStores> {
+        self.rented.as_deref().filter(|rented| rented.is_in_use())
     }
 
     async fn open_staged(&self, mounts: &[MountSpec], paths: &[SandboxPath]) -> Result<()> {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use sandmount_agent::gone;
 use sandmount_linux::descriptors;
 use sandmount_providers::Executable;
+use sandmount_providers::rented::REMOTE_EXECUTABLE;
 use sandmount_spec::{Context, Error, ErrorKind, Result};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,7 +27,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The only variables that a supervisor inherits. Keys reach it through its socket.
 const INHERITED: &[&str] =
-    &["HOME", "PATH", "RUST_BACKTRACE", "SSL_CERT_DIR", "SSL_CERT_FILE", "AWS_CA_BUNDLE"];
+    &["HOME", "PATH", "RUST_BACKTRACE", "SSL_CERT_DIR", "SSL_CERT_FILE", "AWS_CA_BUNDLE", REMOTE_EXECUTABLE];
 
 /// Starts a supervisor, passes the lease to it, and waits until its sandbox is running.
 pub(crate) async fn spawn(executable: Executable, lease: Arc<Lease>, start: Start) -> Result<()> {

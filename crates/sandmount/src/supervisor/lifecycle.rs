@@ -105,6 +105,9 @@ impl Supervisor {
         if keeper.is_none() {
             self.processes.expect_the_end();
         }
+        if record.git.is_some() {
+            self.stores.look().await;
+        }
         let may_be_kept = |mount| ending == Ending::Close && self.stores.activity(mount).staged_changes > 0;
         let minds_git =
             record.git.is_some() && (!removes || ending == Ending::Expire || mounts.iter().any(may_be_kept));
@@ -147,7 +150,8 @@ impl Supervisor {
         let settled = if removes {
             start::remove(&self.client, &self.lease, record, ending).await
         } else {
-            self.keep(record)
+            let suspended = self.suspend().await;
+            self.keep(record).and(suspended)
         };
         let outcome = staged.map(|staged_changes| Closed {
             removed: removes,
@@ -181,6 +185,14 @@ impl Supervisor {
         if timeout(WRITE_BACK, self.machine.exited()).await.is_err() {
             self.stores.server.disconnect(None).await;
             self.machine.exited().await;
+        }
+    }
+
+    /// A rented machine runs on without its workload, until its stores have been seen to.
+    pub(super) async fn suspend(&self) -> Result<()> {
+        match self.machine.remote() {
+            Some(_) => sandmount_providers::rented::suspend(self.lease.folder.path()).await,
+            None => Ok(()),
         }
     }
 

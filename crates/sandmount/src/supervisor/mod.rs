@@ -124,7 +124,7 @@ impl Supervisor {
 
         let client = Client::of_supervisor(home.clone(), executable);
         let supervisor = Arc::new(Self {
-            stores: Stores::new(&client, &lease, &record, machine.id_range()),
+            stores: Stores::new(&client, &lease, &record, machine.id_range()).on(machine.remote()),
             client,
             home,
             record: Mutex::new(record),
@@ -152,6 +152,9 @@ impl Supervisor {
                 // The start's own error is the one to tell.
                 let _ = supervisor.stores.close(&supervisor.record().spec.mounts).await;
                 let _ = provider.release(&dir);
+                if !is_first {
+                    let _ = supervisor.suspend().await;
+                }
                 Err(error)
             }
         }
@@ -163,6 +166,9 @@ impl Supervisor {
         courier: Option<Courier>,
     ) -> Result<UnixListener> {
         self.provide_repository(courier).await?;
+        if let Some(rented) = &self.stores.rented {
+            rented.get_ready().await?;
+        }
         let is_restored = self.restore().await?;
         self.attach_all(None, is_first).await?;
         self.rejoin_processes(is_restored).await?;
@@ -186,6 +192,7 @@ impl Supervisor {
     }
 
     async fn info(&self) -> SandboxInfo {
+        self.stores.look().await;
         let record = self.record();
         let mut info = record.describe(self.status());
         info.mounts = record.spec.mounts.iter().map(|mount| self.mount_info(mount)).collect();

@@ -61,6 +61,10 @@ impl Supervisor {
         MountInfo::new(mount, MountStatus::Mounted, activity)
     }
 
+    fn placer(&self) -> Result<Box<dyn Placer>> {
+        self.stores.rented.as_ref().map_or_else(|| self.machine.placer(), |rented| Ok(rented.placer()))
+    }
+
     /// Attaches every mount, or those inside one, parents first.
     ///
     /// Unless `strict`, one that fails gets a barrier and the rest go on.
@@ -73,7 +77,7 @@ impl Supervisor {
             return Ok(());
         }
         mounts.sort_by(|a, b| a.path.cmp(&b.path));
-        let mut placer = self.machine.placer()?;
+        let mut placer = self.placer()?;
         let sources = join_all(mounts.iter().map(|mount| self.open_source(mount))).await;
         if strict && let Some(error) = sources.iter().find_map(|source| source.as_ref().err()) {
             return Err(error.clone());
@@ -136,7 +140,7 @@ impl Supervisor {
                 }
                 _ => {
                     self.stores.open(mount).await?;
-                    self.stores.server.check_source(&mount.path).await?;
+                    self.stores.check_source(mount).await?;
                     Attachment::Store { read_only, is_dir }
                 }
             };
@@ -181,6 +185,9 @@ impl Supervisor {
     ) -> Result<()> {
         // Long enough for a store that the path is in to give up first.
         const PATIENCE: Duration = Duration::from_secs(90);
+        if let Some(rented) = &self.stores.rented {
+            return rented.make_mount_point(path, must_be_empty).await;
+        }
         let call = async {
             let mut channel = self.machine.link().open().await?;
             channel
@@ -215,8 +222,7 @@ impl Supervisor {
             // A write must never reach a journal that the record does not lead to.
             self.lease.save(&record)?;
             if placed.is_none() || had_failed {
-                self.attach(&mut *self.machine.placer()?, &mount, source, record.added.contains(&mount.path))
-                    .await?;
+                self.attach(&mut *self.placer()?, &mount, source, record.added.contains(&mount.path)).await?;
             }
             Result::<_>::Ok(())
         };
@@ -241,13 +247,13 @@ impl Supervisor {
         self.write_back().await.or_else(|error| if force { Ok(()) } else { Err(cannot_unmount(error)) })?;
         self.stores.flush_for(ending, &mounts).await.map_err(cannot_unmount)?;
         self.stores.check_reviewed(ending, &mounts[0]).await?;
-        let mut placer = self.machine.placer()?;
+        let mut placer = self.placer()?;
         for id in self.mounts.get(path).unwrap_or_default().ids.into_iter().rev() {
             placer.detach(id).await.with_context(|| format!("cannot unmount {path}"))?;
             self.mounts.update(path, |placed| placed.ids.retain(|kept| *kept != id));
         }
         // Files that are still open can be written until the mount is cut off, and no later.
-        self.stores.server.disconnect(Some(path)).await;
+        self.stores.disconnect(path).await?;
         let flushed = self.stores.flush_for(ending, &mounts).await.map_err(cannot_unmount);
         if let Err(failure) = flushed.and(self.stores.check_reviewed(ending, &mounts[0]).await) {
             self.bar(&mut *placer, path, failure.clone()).await;

@@ -192,8 +192,8 @@ class Api:
 
     def policy(self, call: Call) -> Json:
         session = self._running(call)
-        session.sandbox.policy = schema.policy(call.body)
-        session.machine.network.enforce(session.sandbox.policy)
+        session.policy = schema.policy(call.body)
+        session.machine.network.enforce(session.policy)
         return {"session": session.json()}
 
     def run(self, call: Call) -> Json | Stream:

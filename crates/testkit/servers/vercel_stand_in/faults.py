@@ -24,6 +24,7 @@ ANYWHERE = ("429", "500", "503", "lost", "late")
 # For each route, the chance of a fault and those to choose from. Input is most of the traffic.
 WEATHER = {
     **dict.fromkeys(ROUTES, (0.05, ANYWHERE)),
+    "run": (0.1, (*ANYWHERE, "cut", "cut", "closed")),
     "stdin": (0.005, ANYWHERE),
     "logs": (0.25, ("429", "503", "410", "cut", "cut", "closed")),
     "read": (0.05, (*ANYWHERE, "cut")),
@@ -36,7 +37,7 @@ class Faults:
         self._stormy = stormy_project
         self._lock = threading.Lock()
         self._planned: defaultdict[tuple[str, str], deque[str | None]] = defaultdict(deque)
-        self._just_failed: set[str] = set()
+        self._just_failed: set[int] = set()
         self._requests: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.injected: Counter[str] = Counter()
 
@@ -52,7 +53,7 @@ class Faults:
             left = sum(len(faults) for (owner, _), faults in self._planned.items() if owner == project)
             return {"requests": dict(self._requests[project]), "faultsLeft": left}
 
-    def draw(self, project: str, route: str, identity: str) -> str | None:
+    def draw(self, project: str, route: str, identity: int) -> str | None:
         with self._lock:
             self._requests[project][route] += 1
             chance, choices = WEATHER[route]

@@ -16,7 +16,8 @@ class Session:
     def __init__(self, sandbox: "Sandbox") -> None:
         self.id = f"sbx_{secrets.token_hex(12)}"
         self.sandbox = sandbox
-        self.machine = Machine(sandbox.image, sandbox.disk, sandbox.policy)
+        self.policy = sandbox.policy
+        self.machine = Machine(sandbox.image, sandbox.disk, self.policy)
         self.commands: dict[str, Command] = {}
         self.status = "running"
         self.started = now()
@@ -47,6 +48,7 @@ class Session:
             **self.sandbox.shape(),
             **times,
             "id": self.id,
+            "networkPolicy": self.policy.json(),
             "status": self.status,
             "timeout": self.timeout,
         }

@@ -8,7 +8,6 @@ For tests, under `/_stand-in/PROJECT`:
 | `POST /expire` | They do, and their snapshots are gone |
 """
 
-import base64
 import io
 import json
 import random
@@ -36,9 +35,9 @@ class Account:
     team: str
     project: str
 
-    def oidc_token(self) -> str:
-        claims = json.dumps({"owner_id": self.team, "project_id": self.project, "exp": 2**32})
-        return f"e30.{base64.urlsafe_b64encode(claims.encode()).decode().rstrip('=')}.{self.token}"
+    def accepts(self, authorization: str) -> bool:
+        """It takes the token itself, or a JWT that has the token as its signature."""
+        return bool(re.fullmatch(rf"Bearer ([\w-]+\.[\w-]+\.)?{self.token}", authorization))
 
 
 class Server(ThreadingHTTPServer):
@@ -97,11 +96,7 @@ class Handler(BaseHTTPRequestHandler):
             yield data
 
     def _authenticate(self) -> None:
-        account = self.server.account
-        if self.headers.get("authorization") not in (
-            f"Bearer {account.token}",
-            f"Bearer {account.oidc_token()}",
-        ):
+        if not self.server.account.accepts(self.headers.get("authorization", "")):
             raise Refusal(403, "forbidden", "Not authorized", invalidToken=True)
 
     def _parse(self, body: IO[bytes], is_archive: bool) -> Call:
@@ -139,7 +134,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _serve(self, call: Call) -> None:
         api = self.server.api
-        identity = f"{self.command} {self.path} {call.body if call.route == 'create' else ''}"
+        identity = hash((self.command, self.path, "" if call.route == "write" else repr(call.body)))
         fault = self.server.faults.draw(api.project_of(call) or "", call.route, identity)
         if fault == "410":
             raise Refusal(410, *STREAM_CLOSED)
@@ -165,15 +160,16 @@ class Handler(BaseHTTPRequestHandler):
         self._head(status, f"content-type: application/json\r\ncontent-length: {len(data)}\r\n{extra}", data)
 
     def _head(self, status: int, headers: str, body: bytes = b"") -> None:
-        self.wfile.write(f"HTTP/1.1 {status} {self.responses[status][0]}\r\n{headers}\r\n".encode() + body)
+        start = f"HTTP/1.1 {status} {self.responses[status][0]}\r\ndate: {self.date_time_string()}"
+        self.wfile.write(f"{start}\r\n{headers}\r\n".encode() + body)
 
     def _chunk(self, data: bytes) -> None:
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def _stream(self, stream: Stream, fault: str | None) -> None:
-        """A fault comes after one of the first few chunks, or with the last."""
+        """A fault comes with one of the first few chunks, or after the last."""
         self._head(200, f"content-type: {stream.kind}\r\ntransfer-encoding: chunked\r\n")
-        breaks_at = random.randrange(8) if fault in ("cut", "closed") else None
+        breaks_at = random.randrange(6) if fault in ("cut", "closed") else None
         try:
             for count, chunk in enumerate(stream.chunks):
                 if count == breaks_at:

@@ -249,10 +249,12 @@ fn a_published_port_reaches_a_service_also_after_a_wake() {
     if lacks(Feature::Ports) {
         return;
     }
+    // A service's machine keeps the low ports to root.
+    let inner = if ["e2b", "vercel"].contains(&provider().as_str()) { "8080" } else { "80" };
     for host in hosts() {
-        let name = create(&host, &["-p", "80"]);
+        let name = create(&host, &["-p", inner]);
         host.exec(&name, "echo served > index.html").ok();
-        host.sandmount(&["exec", "--service", &name, "--", "python3", "-m", "http.server", "80"]).ok();
+        host.sandmount(&["exec", "--service", &name, "--", "python3", "-m", "http.server", inner]).ok();
         for stop in ["pause", "hibernate", "pause"] {
             let port = host.json(&["inspect", &name])["ports"][0].clone();
             assert_eq!(port["address"], "127.0.0.1");

@@ -2,6 +2,7 @@
 
 mod docker;
 mod microvm;
+mod rented;
 
 mod kubernetes;
 
