@@ -77,9 +77,11 @@ def test_bad_options_and_names_are_refused():
 
 
 @pytest.mark.parametrize("provider", [vercel, e2b])
-def test_a_provider_that_the_server_lacks_is_refused_by_name(provider):
-    with pytest.raises(sandmount.SandmountError, match=f"(?s){provider.__name__}.*native"):
+def test_a_service_needs_its_keys_and_a_shared_servers_leave(provider, server):
+    with pytest.raises(sandmount.UnauthorizedError, match=rf"{provider.__name__}: \w+ is not set"):
         Sandbox.create(provider=provider(env={"A": "1"}))
+    with pytest.raises(sandmount.PermissionError, match=f"--allow-provider {provider.__name__}"):
+        Sandbox.create(provider=provider(), **server)
 
 
 def test_host_paths_start_from_the_callers_present_folder(tmp_path, monkeypatch):

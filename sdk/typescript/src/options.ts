@@ -52,6 +52,9 @@ export interface Provider<Name extends ProviderName = ProviderName> {
   readonly env?: Env | undefined;
 }
 
+/** What every provider's builder takes. `env` is added to the sandbox's own. */
+export type ProviderOptions<Own = unknown> = Optional<{ env: Env } & Own>;
+
 export interface Git<Allowed extends Strategy = Strategy> {
   repo: string;
   strategy?: Allowed | undefined;

@@ -57,13 +57,13 @@ sandboxTest("a sandbox pauses, hibernates, wakes, forks and becomes an image", a
   assert.deepEqual(await images.list(), []);
 });
 
-test("bad options, bad names and providers that the server lacks are refused", async () => {
+test("bad options, bad names and services without keys are refused", async () => {
   await assert.rejects(Sandbox.create({ memroy: 1 } as never), InvalidError);
   for (const name of ["", "..", "../volumes", "a?force=true", "a b\r\n", "\ud800"]) {
     await assert.rejects(Sandbox.get(name), InvalidError);
   }
   for (const provider of [vercel({ env: { A: "1" } }), e2b()]) {
-    const refusal = { message: new RegExp(provider.name), hint: /native/ };
+    const refusal = { kind: "unauthorized", message: new RegExp(`${provider.name}: \\w+ is not set`) };
     await assert.rejects(Sandbox.create({ provider }), refusal);
   }
 });

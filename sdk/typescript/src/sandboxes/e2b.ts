@@ -1,6 +1,11 @@
-import type { Env, Provider } from "../options.js";
+import type { Duration, Provider, ProviderOptions } from "../options.js";
 
-/** The `provider` option for E2B. A server that lacks the provider refuses it. */
-export function e2b(options: { env?: Env | undefined } = {}): Provider<"e2b"> {
+export type E2bOptions = ProviderOptions<{
+  /** How long the machine runs on after sandmount was last heard from. The default is 5 minutes. */
+  lease: Duration;
+}>;
+
+/** A machine from E2B, whose template is the sandbox's `image`. The server needs `E2B_API_KEY`. */
+export function e2b(options: E2bOptions = {}): Provider<"e2b"> {
   return { ...options, name: "e2b" };
 }

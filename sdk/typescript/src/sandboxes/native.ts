@@ -1,6 +1,6 @@
-import type { Provider } from "../options.js";
+import type { Provider, ProviderOptions } from "../options.js";
 
 /** Linux namespaces on the server's own machine. It is the default. */
-export function native(): Provider<"native"> {
-  return { name: "native" };
+export function native(options: ProviderOptions = {}): Provider<"native"> {
+  return { ...options, name: "native" };
 }

@@ -1,7 +1,10 @@
 /** Compiled against the built package, without Node's own types, and never run. */
 
 import { type Keyed, keyed, Sandbox, SandmountError } from "sandmount";
+import { docker } from "sandmount/sandboxes/docker";
 import { e2b } from "sandmount/sandboxes/e2b";
+import { kubernetes } from "sandmount/sandboxes/kubernetes";
+import { microvm } from "sandmount/sandboxes/microvm";
 import { native } from "sandmount/sandboxes/native";
 import { vercel } from "sandmount/sandboxes/vercel";
 
@@ -27,6 +30,14 @@ await Sandbox.create({ provider: native(), git: head });
 await Sandbox.create({ provider: "native", git: { repo: ".", strategy: "head" } });
 await Sandbox.create({ provider: vercel({ env: { A: "1" } }), git: { repo: "." } });
 await Sandbox.create({ provider: e2b(), git: { repo: ".", strategy: "branch", branch: "work" } });
+await Sandbox.create({ provider: docker(), git: head });
+await Sandbox.create({ provider: microvm(), git: head });
+await Sandbox.create({ provider: vercel({ region: "fra1", lease: "10m" }) });
+await Sandbox.create({ provider: kubernetes({ nodeSelector: { pool: "agents" }, storage: "20G" }) });
+// @ts-expect-error: that is another provider's option
+e2b({ region: "fra1" });
+// @ts-expect-error: a pod shares no disk with the host
+await Sandbox.create({ provider: kubernetes(), git: head });
 // @ts-expect-error: it shares no disk with the host
 await Sandbox.create({ provider: vercel(), git: { repo: ".", strategy: "head" } });
 // @ts-expect-error: nor does this one
