@@ -33,9 +33,10 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// An empty bucket. `None` means that the server is not installed, and the skip has been reported.
+    /// An empty bucket. `None` means that the server cannot be used, and the skip has been reported.
     pub fn new(server: Server) -> Option<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
+        crate::can_reach_servers().then_some(())?;
         let bucket = Self::named(server, &format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed)))?;
         bucket.send("PUT", "", &[], &[], b"").ok();
         server.running()?.set_up(&bucket.name);

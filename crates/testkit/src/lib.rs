@@ -22,11 +22,11 @@ pub use bucket::{Bucket, Credentials};
 pub use clouds::{Container, DropboxStandIn, EmulatedBucket, GcsStandIn, Tokens};
 pub use file_servers::{FileServer, Share};
 pub use mock::{Answer, Mock, Question};
-pub use process::{Daemon, free_port};
+pub use process::{Daemon, endpoint, free_port};
 pub use proxy::{Fault, Proxy, Request};
 pub use relay::Relay;
 pub use s3_servers::Server;
-pub use tools::{on_path, skip, tool};
+pub use tools::{can_reach_servers, on_path, python_of, skip, tool};
 
 /// Waits until `check` gives something. The deadline only turns a hang into a failure.
 #[track_caller]

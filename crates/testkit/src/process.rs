@@ -78,7 +78,7 @@ pub fn free_port() -> u16 {
 
 /// The URL by which the product reaches a server on this loopback port. A provider whose sandboxes have a
 /// loopback of their own names another address that leads to this one.
-pub(crate) fn endpoint(port: u16) -> String {
+pub fn endpoint(port: u16) -> String {
     let address = std::env::var("SANDMOUNT_TEST_SERVER_ADDRESS");
     format!("http://{}:{port}", address.as_deref().unwrap_or("127.0.0.1"))
 }

@@ -14,6 +14,12 @@ pub fn tool(name: &str) -> Option<PathBuf> {
     path
 }
 
+/// The interpreter of a Python tool's virtual environment, by the path from which it finds its packages.
+pub fn python_of(name: &str) -> Option<PathBuf> {
+    tool(name)?;
+    Some(folder()?.join(name).join("bin/python"))
+}
+
 /// Whether a tool that the product itself runs is on the PATH. If not, its tests are reported as skipped.
 pub fn on_path(name: &str) -> bool {
     let is_there =
@@ -22,6 +28,15 @@ pub fn on_path(name: &str) -> bool {
         skip(&format!("tests that need {name} on the PATH"), "run them with `scripts/test`");
     }
     is_there
+}
+
+/// Whether sandboxes can reach this machine's servers. A live service's cannot, which is reported as a skip.
+pub fn can_reach_servers() -> bool {
+    let is_far = env::var_os("SANDMOUNT_TEST_FAR").is_some();
+    if is_far {
+        skip("tests that need a server on this machine", "the sandboxes are at a live service");
+    }
+    !is_far
 }
 
 fn folder() -> Option<PathBuf> {

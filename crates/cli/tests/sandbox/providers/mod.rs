@@ -1,10 +1,12 @@
 //! What only one provider does. `scripts/providers/NAME` starts what that provider needs, and chooses it.
 
 mod docker;
+mod e2b;
+mod kubernetes;
 mod microvm;
 mod rented;
-
-mod kubernetes;
+mod services;
+mod vercel;
 
 use sandmount_testkit::skip;
 
