@@ -28,6 +28,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The only variables that a supervisor inherits. Keys reach it through its socket.
 const INHERITED: &[&str] =
     &["HOME", "PATH", "RUST_BACKTRACE", "SSL_CERT_DIR", "SSL_CERT_FILE", "AWS_CA_BUNDLE", REMOTE_EXECUTABLE];
+/// Besides those, for one that calls a service.
+const PROXIES: &[&str] = &["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy", "NO_PROXY", "no_proxy"];
 
 /// Starts a supervisor, passes the lease to it, and waits until its sandbox is running.
 pub(crate) async fn spawn(executable: Executable, lease: Arc<Lease>, start: Start) -> Result<()> {
@@ -36,7 +38,9 @@ pub(crate) async fn spawn(executable: Executable, lease: Arc<Lease>, start: Star
     let _hang_up = HangUp(socket.try_clone()?);
     blocking(move || {
         let log = File::options().append(true).create(true).mode(0o600).open(lease.folder.log())?;
-        let names = INHERITED.iter().chain(start.record.provider()?.variables());
+        let provider = start.record.provider()?;
+        let proxies = PROXIES.iter().filter(|_| provider.rented().is_some());
+        let names = INHERITED.iter().chain(proxies).chain(provider.variables());
         let inherited = names.filter_map(|&name| Some((name, env::var_os(name)?)));
         let mut parent = Command::new(&executable.path)
             .args([ARGUMENT, start.record.name.as_str()])
