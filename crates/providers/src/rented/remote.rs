@@ -224,6 +224,11 @@ impl Remote {
         explained
     }
 
+    /// Its link then closes in a moment.
+    pub fn has_failed(&self) -> bool {
+        self.failed.is_cancelled()
+    }
+
     pub(super) fn fail(&self, error: Error) {
         self.failure.get_or_init(|| error);
         self.failed.cancel();

@@ -63,6 +63,10 @@ impl Supervisor {
             | Request::Review(..) => (false, false),
             _ => (false, true),
         };
+        // Left unaccepted, the caller goes to the next supervisor, which says what became of the machine.
+        if needs_running && self.machine.remote().is_some_and(|remote| remote.has_failed()) {
+            std::future::pending::<()>().await;
+        }
         let _busy = (!only_looks).then(|| self.activity.begin());
         let turn = if only_looks { None } else { Some(self.take_turn().await) };
         let in_term =
