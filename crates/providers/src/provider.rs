@@ -26,7 +26,8 @@ use crate::{Feature, Keeper};
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
-pub const PROVIDERS: &[&dyn Provider] = &[&Native, &MicroVm, &Docker, &Kubernetes, &Rented(&E2b), &Rented(&Vercel)];
+pub const PROVIDERS: &[&dyn Provider] =
+    &[&Native, &MicroVm, &Docker, &Kubernetes, &Rented(&E2b), &Rented(&Vercel)];
 
 pub fn provider(name: Option<&str>) -> Result<&'static dyn Provider> {
     let all = PROVIDERS.iter().copied().chain(rented::added_providers());

@@ -1,12 +1,13 @@
 """One boot of a disk, in namespaces of its own."""
 
+import os
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from . import kernel
-from .image import CWD, USER, Image
+from .image import BASE, CWD, USER, Image
 from .network import Network, Policy
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -65,19 +66,33 @@ class Machine:
         become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--init-groups"]
         settle = ["env", "-i", "--default-signal", f"--chdir={cwd}", "--"]
         command = [*enter, *become, *settle, *(f"{key}={value}" for key, value in variables.items()), *argv]
-        with self._lock:
-            if not self._is_up:
-                raise ProcessLookupError
-            with kernel.entered(self._init, "pid"):
-                return subprocess.Popen(
-                    command,
-                    bufsize=0,
-                    env={"PATH": PATH},
-                    stdin=stdin,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    start_new_session=True,
-                )
+        # Its pipes are its own user's, so that it can open them again by name.
+        pipes = [os.pipe() for _ in range(3)]
+        for end, _ in pipes:
+            os.fchown(end, BASE + uid, BASE + uid)
+        ours = [
+            os.fdopen(end, mode, 0)
+            for end, mode in ((pipes[0][1], "wb"), (pipes[1][0], "rb"), (pipes[2][0], "rb"))
+        ]
+        try:
+            with self._lock:
+                if not self._is_up:
+                    raise ProcessLookupError
+                with kernel.entered(self._init, "pid"):
+                    process = subprocess.Popen(
+                        command,
+                        env={"PATH": PATH},
+                        stdin=pipes[0][0] if stdin == subprocess.PIPE else stdin,
+                        stdout=pipes[1][1],
+                        stderr=pipes[2][1],
+                        start_new_session=True,
+                    )
+        finally:
+            for end in (pipes[0][0], pipes[1][1], pipes[2][1]):
+                os.close(end)
+        process.stdin = ours[0] if stdin == subprocess.PIPE else None
+        process.stdout, process.stderr = ours[1:]
+        return process
 
     def power_off(self) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 use std::fs;
 
-use sandmount_testkit::{Bucket, GcsStandIn};
+use sandmount_testkit::{Bucket, GcsStandIn, can_reach_servers, endpoint};
 
 use super::{as_root, host, stray, wait_for_file};
 use crate::common::{EXECUTABLE, Ran};
@@ -47,9 +47,9 @@ fn keys_are_kept_from_the_workload_and_from_the_disk_and_the_executable_is_sent_
 
 #[test]
 fn gcs_is_mounted_with_a_service_account_or_as_a_public_bucket() {
-    let (Some(host), GcsStandIn { server, tokens }) = (host(), GcsStandIn::start()) else { return };
-    let address = std::env::var("SANDMOUNT_TEST_SERVER_ADDRESS");
-    let url = format!("http://{}:{}", address.as_deref().unwrap_or("127.0.0.1"), server.port);
+    let Some(host) = host().filter(|_| can_reach_servers()) else { return };
+    let GcsStandIn { server, tokens } = GcsStandIn::start();
+    let url = endpoint(server.port);
     let Some(account) = tokens.service_account(&format!("{url}/token")) else { return };
     host.write("key.json", account);
     let own = format!("source=gs://public,path=/own,mode=rw,endpoint={url},service_account_file=key.json");

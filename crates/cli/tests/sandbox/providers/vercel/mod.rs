@@ -98,7 +98,7 @@ fn a_command_runs_once_though_its_start_is_sent_again() {
     project.create(&[]);
     let plans = [["lost", "late"], ["503", "lost"], ["429", "late"], ["500", "stop"]];
     for plan in plans {
-        project.plan(json!({ "run": plan, "stdin": ["lost", "late"] }));
+        project.plan(json!({ "run": plan, "stdin": ["429", "lost"] }));
         project.host.exec("job", "echo ran >> log").ok();
         project.assert_faults_were_met();
     }
