@@ -43,12 +43,13 @@ impl Supervisor {
     }
 
     /// Starts the tasks that end the sandbox when it is idle, too old, or dead.
-    pub(super) fn watch_over(self: &Arc<Self>) {
+    pub(super) fn watch_over(self: &Arc<Self>, is_first: bool) {
         let idle_timeout = lock(&self.record).spec.idle_timeout;
         if let Some(time) = idle_timeout {
             self.spawn(self.clone().hibernate_when_idle(time));
         }
-        self.keep_deadlines(true);
+        // A deadline that passed during a slow first start must not wait for a `run` that may never end.
+        self.keep_deadlines(!is_first);
         let supervisor = self.clone();
         self.spawn(async move {
             supervisor.machine.link().closed().await;

@@ -143,7 +143,7 @@ impl Supervisor {
             Ok(listener) => {
                 supervisor.restart_services().await;
                 supervisor.publish(ports);
-                supervisor.watch_over();
+                supervisor.watch_over(is_first);
                 Ok((supervisor, listener))
             }
             Err(error) => {

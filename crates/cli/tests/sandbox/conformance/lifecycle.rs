@@ -19,7 +19,7 @@ fn race(host: &Host, count: usize, args: &[&str]) -> Vec<Ran> {
 
 /// A command that removes a file of the image's, and one that checks it. On a rented machine, root has them all.
 fn removal_from_the_image() -> (&'static str, &'static str) {
-    if can(Feature::Users) { ("rm -f /etc/hosts", "! test -e /etc/hosts") } else { (":", ":") }
+    if super::runs_as_root() { ("rm -f /etc/hosts", "! test -e /etc/hosts") } else { (":", ":") }
 }
 
 #[test]
@@ -280,6 +280,9 @@ fn a_published_port_reaches_a_service_also_after_a_wake() {
 
 #[test]
 fn a_workload_cannot_make_its_sandbox_unusable_by_breaking_its_folders() {
+    if super::is_rented() {
+        return;
+    }
     for host in hosts() {
         let name = create(&host, &[]);
         host.exec(&name, "cd /; rmdir /workspace").ok();

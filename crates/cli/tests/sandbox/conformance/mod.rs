@@ -55,6 +55,11 @@ fn is_rented() -> bool {
     ["e2b", "vercel"].contains(&provider().as_str()) && stand_aside("isolates its machines itself")
 }
 
+/// Whether commands run as a root that may change the image. On a service's machine they never do by default.
+fn runs_as_root() -> bool {
+    can(Feature::Users) && !["e2b", "vercel"].contains(&provider().as_str())
+}
+
 fn stand_aside(reason: &str) -> bool {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     // The test runner would hide `eprintln!`.

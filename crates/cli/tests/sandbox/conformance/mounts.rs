@@ -3,7 +3,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
-use super::{Feature, Storage, can, create, hosts, lacks, long_enough, run, wait_for_status};
+use super::{Feature, Storage, create, hosts, lacks, long_enough, run, wait_for_status};
 use crate::common::Host;
 
 #[test]
@@ -54,7 +54,7 @@ fn mounts_come_and_go_while_it_runs() {
 
         host.sandmount(&["mounts", "rm", &name, "/mnt/a"]).fails(3, "is inside /mnt/a");
         // It is the mount that goes, wherever the workload has moved it.
-        let parent = if can(Feature::Users) { "/moved" } else { "/mnt" };
+        let parent = if super::runs_as_root() { "/moved" } else { "/mnt" };
         host.exec(&name, &format!("[ -e {parent} ] || mv /mnt {parent}")).ok();
         for path in ["/mnt/a/inner", "/mnt/a"] {
             host.sandmount(&["mounts", "rm", &name, path]).ok();
