@@ -229,7 +229,10 @@ impl Supervisor {
         if let Err(error) = add.await {
             // The mount's own error is the one to tell.
             let _ = self.lease.save(&self.record());
-            if placed.is_none() {
+            if placed.is_none() && self.stores.rented.is_some() {
+                // It has no work, and a mount server that is left with no mount must end.
+                let _ = self.stores.discard(&mount).await;
+            } else if placed.is_none() {
                 let _ = self.stores.close(slice::from_ref(&mount)).await;
             }
             return Err(error);

@@ -185,8 +185,8 @@ impl RentedStores {
     pub(super) async fn discard(&self, path: &SandboxPath) -> Result<()> {
         let is_known = lock(&self.ledger).get(path)?.is_some();
         match self.machine.get() {
-            Some(_) => self.drop_now(path).await,
-            None => lock(&self.ledger).set(path, is_known.then_some(Work::Unwanted)),
+            Some(_) if is_known => self.drop_now(path).await,
+            _ => lock(&self.ledger).set(path, is_known.then_some(Work::Unwanted)),
         }
     }
 
