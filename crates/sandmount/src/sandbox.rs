@@ -93,7 +93,11 @@ impl Sandbox {
             };
             let ask = async {
                 Ok(match self.offer(reach, &Request::Info, None).await? {
-                    Some(Route::Supervisor(mut channel, _)) => Some(channel.reader.reply().await?),
+                    Some(Route::Supervisor(mut channel, _)) => match channel.reader.reply().await {
+                        // Looking holds up no hibernation, so the supervisor may have ended meanwhile.
+                        Err(error) if error.kind() == ErrorKind::Unavailable => None,
+                        info => Some(info?),
+                    },
                     Some(Route::Stopped(lease, record)) => Some(self.describe_stopped(&lease, &record)),
                     None => None,
                 })

@@ -33,7 +33,7 @@ fn staged_changes_are_listed_applied_and_discarded() {
     assert_eq!(diff["changes"].as_array().unwrap().len(), 2);
     assert_eq!(
         server.post(&route("close"), json!({})).is(200),
-        json!({ "removed": false, "stagedChanges": 3 })
+        json!({ "removed": false, "stagedChanges": 3, "processesKept": false })
     );
 
     server.post(&route("discard"), json!({ "paths": ["/m/a"] })).is(200);
