@@ -8,8 +8,9 @@ from harness.bench import REPOSITORY, Bench
 from harness.processes import Failed
 from harness.sandboxes import Sandboxes, median
 
-# What a sandbox with no limits gets.
-MEMORY_MIB = 2048
+MEMORY_MIB = 1024
+# The limit that gives a sandbox a machine of that size.
+LIMIT = ("--memory", "800M")
 FILE_MIB = 256
 WORK = {
     f"write {FILE_MIB} MiB": f"dd if=/dev/zero of=big bs=1M count={FILE_MIB} status=none",
@@ -60,11 +61,11 @@ def ours(bench: Bench) -> dict[str, list[float]]:
         "SANDMOUNT_KERNEL": str(bench.tool("vmlinuz")),
     }
     times: dict[str, list[float]] = {name: [] for name in ["start", "hibernate", "wake", *WORK]}
-    times["boot"] = [sandboxes.seconds("microvm", "prepare")]
+    times["boot"] = [sandboxes.seconds("microvm", "prepare", *LIMIT)]
     share = bench.folder(bench.scratch)
-    name = sandboxes.call("create", "--provider", "microvm", "-v", f"{share}:/workspace")
+    name = sandboxes.call("create", "--provider", "microvm", *LIMIT, "-v", f"{share}:/workspace")
     for _ in range(bench.options.repeat):
-        times["start"].append(sandboxes.seconds("run", "--provider", "microvm", "--", "true"))
+        times["start"].append(sandboxes.seconds("run", "--provider", "microvm", *LIMIT, "--", "true"))
         times["hibernate"].append(sandboxes.seconds("hibernate", name))
         times["wake"].append(sandboxes.seconds("exec", name, "--", "true"))
     for _ in range(bench.options.repeat):
