@@ -79,12 +79,12 @@ impl Chance {
 }
 
 impl Fs {
-    /// Follows a write to a file's draft.
-    pub(crate) fn keep_ahead(self: &Arc<Self>, state: &State, ino: Ino, written: usize) -> Option<()> {
+    /// Follows an edit of a file's draft.
+    pub(crate) fn keep_ahead(self: &Arc<Self>, state: &State, ino: Ino, size_before: u64) -> Option<()> {
         let file = state.tree.file(ino).ok().filter(|_| !state.is_staging)?;
         let draft = file.draft()?;
         let reached = draft.size() / STEP * STEP;
-        if reached < MIN_SIZE || draft.size() - reached >= written as u64 {
+        if reached < MIN_SIZE || reached <= size_before {
             return None;
         }
         let (key, mut chance) = (state.tree.key(ino), draft.chance());

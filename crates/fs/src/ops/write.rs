@@ -92,8 +92,7 @@ impl Fs {
         let mut state = self.state.lock();
         let open = state.tree.open_mut(ino).ok().filter(|open| open.gate.try_lock().is_ok())?;
         open.draft.as_ref().filter(|draft| draft.may_change(offset))?;
-        let result = state.apply(ino, Edit::Written, |draft| draft.write(offset, bytes));
-        self.keep_ahead(&state, ino, bytes.len());
+        let result = self.edit_draft(&mut state, ino, Edit::Written, |draft| draft.write(offset, bytes));
         Some(result).filter(|result| *result != Err(Errno::NOSPC))
     }
 
@@ -184,13 +183,32 @@ impl Fs {
         loop {
             let gate = self.gate(ino).await?;
             let result = self.make_draft(&gate, ino, from, keep).await;
-            let result = result.and_then(|()| self.state.lock().apply(ino, kind, &edit));
+            let result = result.and_then(|()| self.edit_draft(&mut self.state.lock(), ino, kind, &edit));
             drop(gate);
             match result {
                 Err(Errno::NOSPC) => self.make_room().await?,
                 result => return result,
             }
         }
+    }
+
+    fn edit_draft(
+        self: &Arc<Self>,
+        state: &mut State,
+        ino: Ino,
+        kind: Edit,
+        edit: impl FnOnce(&mut Draft) -> std::io::Result<()>,
+    ) -> Result<()> {
+        let open = state.tree.open_mut(ino)?;
+        let draft = open.draft.as_mut().ok_or(Errno::BADF)?;
+        let size_before = draft.size();
+        edit(draft).map_err(local_errno)?;
+        if open.edit != Edit::Written {
+            open.edit = kind;
+        }
+        state.touch(ino);
+        self.keep_ahead(state, ino, size_before);
+        Ok(())
     }
 
     async fn make_draft(&self, _: &Gate, ino: Ino, from: u64, keep: u64) -> Result<()> {
@@ -306,21 +324,6 @@ impl State {
             open.writers += 1;
             self.writing.insert(ino);
         }
-        Ok(())
-    }
-
-    fn apply(
-        &mut self,
-        ino: Ino,
-        kind: Edit,
-        edit: impl FnOnce(&mut Draft) -> std::io::Result<()>,
-    ) -> Result<()> {
-        let open = self.tree.open_mut(ino)?;
-        edit(open.draft.as_mut().ok_or(Errno::BADF)?).map_err(local_errno)?;
-        if open.edit != Edit::Written {
-            open.edit = kind;
-        }
-        self.touch(ino);
         Ok(())
     }
 
