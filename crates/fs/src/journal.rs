@@ -166,7 +166,9 @@ fn connect(dir: &Path) -> io::Result<Connection> {
 }
 
 fn lay_out(database: &mut Connection, target: &str) -> rusqlite::Result<()> {
-    database.execute_batch("PRAGMA page_size = 2048; PRAGMA journal_mode = WAL")?;
+    database.execute_batch("PRAGMA page_size = 2048")?;
+    // It commits only after it has answered. `execute_batch` stops at the answer, and would miss a failure.
+    database.query_one("PRAGMA journal_mode = WAL", [], |_| Ok(()))?;
     let transaction = database.transaction()?;
     transaction.execute_batch(
         "CREATE TABLE target (name TEXT NOT NULL);

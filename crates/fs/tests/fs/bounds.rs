@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use sandmount_fs::{Cache, Errno, New, SetAttr};
+use sandmount_fs::{Cache, Errno, New, SetAttr, Staging};
 use sandmount_store::{ErrorKind, Store};
 use sandmount_testkit::{noise, skip};
 
@@ -161,4 +161,28 @@ async fn on_a_full_disk_writes_get_enospc_and_recovery_removal_and_flush_still_w
     assert_eq!((rig.store.keys().len(), rig.store.get("old")), (100, None));
     rig.close(false).await.unwrap();
     assert!(!disk.join("state").exists());
+}
+
+#[tokio::test(start_paused = true)]
+async fn fsync_works_if_room_came_back_while_the_journal_was_being_made() {
+    let Some(disk) = small_disk() else { return };
+    for round in 0..200 {
+        let rig = Rig::on(&store_with(&[]), |options| {
+            (options.staging, options.state_dir) = (Some(Staging::default()), disk.join("state"));
+        })
+        .await;
+        // One free block lets SQLite begin to change its mode, and not finish.
+        let filler = disk.join("filler");
+        std::fs::write(&filler, vec![0; 4092 * KIB]).unwrap();
+        // Each round frees the rest at another moment.
+        let freeing = std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_micros(10 * round));
+            std::fs::remove_file(filler).unwrap();
+        });
+        assert!(matches!(rig.put("early", "text").await, Ok(()) | Err(Errno::NOSPC)));
+        freeing.join().unwrap();
+        rig.put("late", "text").await.unwrap();
+        rig.fsync("late").await.unwrap();
+        rig.close(true).await.unwrap();
+    }
 }
