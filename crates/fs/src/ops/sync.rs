@@ -138,7 +138,7 @@ impl Fs {
         self.tasks.on_disk(u64::MAX, work).await.map_err(local_errno)
     }
 
-    pub(super) async fn sync_journal(&self) -> Result<()> {
+    pub(crate) async fn sync_journal(&self) -> Result<()> {
         let work = {
             let mut state = self.state.lock();
             state.save().map_err(local_errno)?;

@@ -98,6 +98,12 @@ impl Run<'_> {
     async fn all(&self) {
         let in_the_way = self.in_the_way();
         self.each(Task::Detach, self.at_risk(&in_the_way)).await;
+        // Recovery deletes the copies that the journal does not name, and they may soon be the only ones.
+        if let Err(errno) = self.fs.sync_journal().await {
+            let error = sandmount_spec::Error::from(std::io::Error::from(errno));
+            self.outcome.lock().0.error.get_or_insert(error.context("cannot write the journal"));
+            return;
+        }
         if self.nature.posix {
             let is_locked = |now: &Item| now.is_dir() && now.meta.mode & OWNER_WRITES == 0;
             let goes = |step: &Step| !step.wanted.as_ref().is_some_and(Item::is_dir);
