@@ -13,7 +13,7 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::place::{Place, Root, give, make_dir};
+use super::place::{Place, Root, give, make_dir, sync_names};
 use super::status::{self, kind, version};
 use crate::{Condition, List, Object, Page, Posix, Version};
 
@@ -171,7 +171,7 @@ impl Disk {
         self.set(file.as_fd(), false, &Posix { mode: Some(mode), owner, ..posix.clone() })?;
         fdatasync(&file)?;
 
-        let _turn = self.turn();
+        let turn = self.turn();
         let link = |name| linkat(CWD, path_of(file.as_fd()), place.dir(), name, AtFlags::SYMLINK_FOLLOW);
         match (has_name, condition) {
             (false, Condition::Absent) => link(place.name)?,
@@ -180,11 +180,13 @@ impl Disk {
             }
             (true, _) => replace(place.dir(), &temporary.1, &place, condition)?,
         }
-        Ok(version(&fstat(&file)?))
+        let written = version(&fstat(&file)?);
+        drop(turn);
+        sync_names(place.dir()).map(|()| written)
     }
 
     pub(super) fn symlink(&self, key: &str, target: &OsStr, condition: &Condition) -> Result<Version> {
-        let (place, _turn) = (self.root.make_way(key, None)?, self.turn());
+        let (place, turn) = (self.root.make_way(key, None)?, self.turn());
         let temporary = Temporary::new(place.dir())?;
         let name = if *condition == Condition::Absent { place.name } else { &temporary.1 };
         symlinkat(target, place.dir(), name)?;
@@ -194,7 +196,9 @@ impl Disk {
         if name != place.name {
             replace(place.dir(), name, &place, condition)?;
         }
-        Ok(version(&place.stat()?.ok_or(Errno::STALE)?))
+        let made = version(&place.stat()?.ok_or(Errno::STALE)?);
+        drop(turn);
+        sync_names(place.dir()).map(|()| made)
     }
 
     pub(super) fn rename(
@@ -204,29 +208,31 @@ impl Disk {
         to: &str,
         condition: &Condition,
     ) -> Result<Version> {
-        let (source, _turn) = (self.root.find(from).map_err(missing)?, self.turn());
+        let (source, turn) = (self.root.find(from).map_err(missing)?, self.turn());
         let stat = source.stat()?.ok_or(Errno::NOENT)?;
         if !status::is(&stat, expected) {
             return Err(Errno::STALE);
         }
         let place = self.root.make_way(to, self.has_owners.then_some((stat.st_uid, stat.st_gid)))?;
         replace(source.dir(), source.name, &place, condition)?;
-        Ok(version(&place.stat()?.ok_or(Errno::STALE)?))
+        let moved = version(&place.stat()?.ok_or(Errno::STALE)?);
+        drop(turn);
+        sync_names(place.dir())?;
+        sync_names(source.dir()).map(|()| moved)
     }
 
     pub(super) fn delete(&self, key: &str, expected: &Version) -> Result<()> {
         let delete = || {
-            let (place, _turn) = (self.root.find(key).map_err(missing)?, self.turn());
-            match place.stat()? {
-                Some(stat) if key.ends_with('/') && is_kind_of(&stat, key) => {
-                    unlinkat(place.dir(), place.name, AtFlags::REMOVEDIR)
-                }
-                Some(stat) if is_kind_of(&stat, key) && status::is(&stat, expected) => {
-                    unlinkat(place.dir(), place.name, AtFlags::empty())
-                }
-                Some(_) if !key.ends_with('/') => Err(Errno::STALE),
-                _ => Ok(()),
-            }
+            let (place, turn) = (self.root.find(key).map_err(missing)?, self.turn());
+            let flags = match place.stat()? {
+                Some(stat) if key.ends_with('/') && is_kind_of(&stat, key) => AtFlags::REMOVEDIR,
+                Some(stat) if is_kind_of(&stat, key) && status::is(&stat, expected) => AtFlags::empty(),
+                Some(_) if !key.ends_with('/') => return Err(Errno::STALE),
+                _ => return Ok(()),
+            };
+            unlinkat(place.dir(), place.name, flags)?;
+            drop(turn);
+            sync_names(place.dir())
         };
         delete().or_else(|errno| if errno == Errno::NOENT { Ok(()) } else { Err(errno) })
     }

@@ -1,7 +1,8 @@
 //! A folder or a file on this machine, as a store.
 //!
 //! Every path is resolved from a descriptor of the root, and no symlink is ever followed. A file is written
-//! beside its place and renamed into it, and never gets a setuid or setgid bit.
+//! beside its place and renamed into it, and never gets a setuid or setgid bit. A name that is made, moved or
+//! removed is on the disk when the call returns.
 
 mod disk;
 mod place;
@@ -246,6 +247,6 @@ impl Store for FolderStore {
 
     async fn symlink(&self, key: &str, target: &OsStr, condition: &Condition) -> Result<Version> {
         let (target, condition) = (target.to_owned(), condition.clone());
-        self.on_disk(Pace::Quick, key, move |disk, key| disk.symlink(key, &target, &condition)).await
+        self.on_disk(Pace::Slow, key, move |disk, key| disk.symlink(key, &target, &condition)).await
     }
 }

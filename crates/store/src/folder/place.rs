@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{
-    AtFlags, Gid, Mode, OFlags, ResolveFlags, Stat, Uid, chownat, mkdirat, openat, openat2, statat,
+    AtFlags, Gid, Mode, OFlags, ResolveFlags, Stat, Uid, chownat, fsync, mkdirat, openat, openat2, statat,
 };
 use rustix::io::{Errno, Result};
 
@@ -102,7 +102,17 @@ impl Place<'_> {
 pub(super) fn make_dir(parent: BorrowedFd, name: &OsStr, owner: Option<(u32, u32)>) -> Result<()> {
     match mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
         Err(Errno::EXIST) => Ok(()),
-        made => made.and_then(|()| give(parent, name, owner)),
+        made => made.and_then(|()| give(parent, name, owner)).and_then(|()| sync_names(parent)),
+    }
+}
+
+/// Makes a directory's names survive a power loss, unless we may not read it or its filesystem cannot.
+pub(super) fn sync_names(dir: BorrowedFd) -> Result<()> {
+    // A descriptor that is only a path cannot be synced.
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    match openat(dir, ".", flags, Mode::empty()).and_then(fsync) {
+        Err(Errno::ACCESS | Errno::INVAL | Errno::OPNOTSUPP) => Ok(()),
+        synced => synced,
     }
 }
 
