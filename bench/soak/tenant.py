@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.processes import Failed
 from harness.sandboxes import call
 
 from .callers import Caller
@@ -85,6 +87,17 @@ class Tenant:
 
     def find(self, text: str) -> None:
         self._tally.find(f"{self.name}: {text}")
+
+    def causes(self) -> list[str]:
+        """What an errno cannot say. It is gone once the sandbox is."""
+        causes: list[str] = []
+        with suppress(Failed):
+            mounts = self.site.cli.info(self.name)["mounts"]
+            causes += [f"{mount['path']}: {mount['error']}" for mount in mounts if mount.get("error")]
+        with suppress(OSError):
+            log = self.site.home / "sandboxes" / self.name / "supervisor.log"
+            causes += log.read_text(errors="replace").splitlines()[-5:]
+        return causes
 
     def forget_sandbox(self) -> None:
         self.name, self.commands, self.commits = "", Commands(), []

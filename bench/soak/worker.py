@@ -154,4 +154,5 @@ class Worker:
             excuses.clear()
         if excuse := next((fault for fault, applies in excuses.items() if applies), None):
             return self._tally.count("failed", f"work failed as {excuse}")
-        return tenant.find(f"{job.labels()[-1]} failed for no reason: {failure}")
+        said = "; ".join([str(failure), *tenant.causes()])
+        return tenant.find(f"{job.labels()[-1]} failed for no reason: {said}")
