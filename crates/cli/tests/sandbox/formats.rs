@@ -41,7 +41,6 @@ fn restore(recording: &Path, host: &Host) -> Option<Bucket> {
 
     let real = |path: PathBuf| path.canonicalize().unwrap().display().to_string();
     let places = [
-        ("/mnt/recorded/state", real(host.state())),
         ("/mnt/recorded", real(host.path(""))),
         ("http://127.0.0.1:9000", bucket.endpoint.clone()),
         ("recorded-bucket", bucket.name.clone()),

@@ -125,8 +125,7 @@ impl Disk {
 
     /// The stored layer whose files are at `root`, if it is one.
     pub(super) fn layer_at(&self, root: &Path) -> Option<Digest> {
-        let layer = format!("sha256:{}", root.parent()?.file_name()?.to_str()?).try_into().ok()?;
-        self.has_layer(&layer).then_some(layer)
+        layer_named_by(root).filter(|layer| self.has_layer(layer))
     }
 
     pub(super) fn has_layer(&self, layer: &Digest) -> bool {
@@ -270,6 +269,11 @@ impl Hold {
         File::open(self.disk.0.join("names"))?.sync_all()?;
         Ok(record)
     }
+}
+
+/// The inverse of [`Disk::layer_root`], wherever the images were at the time.
+pub(super) fn layer_named_by(root: &Path) -> Option<Digest> {
+    format!("sha256:{}", root.parent()?.file_name()?.to_str()?).try_into().ok()
 }
 
 fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {

@@ -149,6 +149,18 @@ impl Images {
         Image { name, host, layers, env, user, workdir }
     }
 
+    /// Gives an image the paths that its stored layers have now, as this folder may have moved. Does no I/O.
+    pub fn relocate(&self, image: &mut Image) {
+        if is_folder_image(&image.name) {
+            return;
+        }
+        for root in &mut image.layers {
+            if let Some(layer) = disk::layer_named_by(root) {
+                *root = self.disk.layer_root(&layer);
+            }
+        }
+    }
+
     async fn hold(&self) -> Result<Hold> {
         let disk = self.disk.clone();
         blocking(move || disk.hold()).await

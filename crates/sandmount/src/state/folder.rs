@@ -11,6 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use sandmount_providers::images::Images;
 use sandmount_providers::{PROVIDERS, stored, tree};
 use sandmount_spec::{Context, Error, ErrorKind, Name, Result};
 use tokio::net::{UnixListener, UnixStream};
@@ -24,6 +25,8 @@ const SOCKET: &str = "supervisor.sock";
 pub(crate) struct Folder {
     pub(crate) name: Name,
     path: PathBuf,
+    /// Where its home keeps images.
+    images: PathBuf,
 }
 
 pub(crate) enum Reach {
@@ -34,7 +37,7 @@ pub(crate) enum Reach {
 
 impl Folder {
     pub(crate) fn new(home: &Home, name: Name) -> Self {
-        Self { path: home.sandboxes().join(name.as_str()), name }
+        Self { path: home.sandboxes().join(name.as_str()), images: home.images(), name }
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -60,7 +63,12 @@ impl Folder {
     }
 
     pub(crate) fn record(&self) -> Result<Option<Record>> {
-        stored::load(&self.path.join(RECORD))
+        let mut record = stored::load::<Record>(&self.path.join(RECORD))?;
+        if let Some(record) = &mut record {
+            // The home may have been moved since this was saved.
+            Images::new(self.images.clone()).relocate(&mut record.image);
+        }
+        Ok(record)
     }
 
     pub(crate) fn not_found(&self) -> Error {

@@ -111,6 +111,30 @@ fn a_removed_images_layers_stay_as_long_as_a_sandbox_needs_them() {
 }
 
 #[test]
+fn a_sandbox_keeps_its_image_when_the_home_is_moved() {
+    for host in Host::both() {
+        let Some(()) = busybox_root(&host, "root") else { return };
+        let image = format!("{}/tools:1", loopback());
+        let in_old_home =
+            |args: &[&str]| Ran::of(host.command(args).env("SANDMOUNT_HOME", host.path("old"))).ok();
+        in_old_home(&["images", "import", "./root", &image]);
+        let sandboxes = [("stored", image.as_str()), ("folder", "./root")];
+        for (name, image) in sandboxes {
+            in_old_home(&["create", "--name", name, "--image", image]);
+            in_old_home(&["exec", name, "--", "touch", "/own"]);
+            in_old_home(&["hibernate", name]);
+        }
+        let script = r#"mkdir -p "$SANDMOUNT_HOME"; mv old/images old/sandboxes "$SANDMOUNT_HOME""#;
+        Ran::of(host.program("sh").args(["-ec", script])).ok();
+
+        host.sandmount(&["images", "rm", &image]).ok();
+        for (name, _) in sandboxes {
+            assert_eq!(host.exec(name, "ls /bin/cat /own").ok(), "/bin/cat\n/own\n");
+        }
+    }
+}
+
+#[test]
 fn a_commit_keeps_files_and_deletions_but_no_mount_or_variable() {
     for host in Host::both() {
         let [first, second] = ["first", "second"].map(|name| format!("{}/{name}", loopback()));
