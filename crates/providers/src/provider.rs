@@ -26,6 +26,10 @@ use crate::{Feature, Keeper};
 
 pub const DEFAULT_PROVIDER: &str = "native";
 
+/// The hint for what [`Provider::release`] could not free.
+pub(crate) const TRIES_AGAIN: &str =
+    "the sandbox's next start tries again, or `sandmount prune` once it is removed";
+
 pub const PROVIDERS: &[&dyn Provider] =
     &[&Native, &MicroVm, &Docker, &Kubernetes, &Rented(&E2b), &Rented(&Vercel)];
 

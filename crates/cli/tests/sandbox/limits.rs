@@ -111,6 +111,25 @@ fn no_cgroup_outlives_its_sandbox_however_that_ends() {
 }
 
 #[test]
+fn prune_removes_a_cgroup_that_could_not_go_with_its_sandbox() {
+    let Some(host) = able_host() else { return };
+    let name = &format!("stuck{}", std::process::id());
+    host.create(&["--name", name, "--pids", "64"]);
+    // A cgroup with a child cannot be removed.
+    let child = cgroups_of(name)[0].join("child");
+    fs::create_dir(&child).unwrap();
+    let refused = host.sandmount(&["rm", name]);
+    fs::remove_dir(child).unwrap();
+    refused.fails(1, "cannot remove").fails(1, "sandmount prune");
+    assert_eq!(host.sandmount(&["ls", "--json"]).ok().trim(), "[]");
+    assert_eq!(cgroups_of(name).len(), 1);
+
+    host.sandmount(&["prune"]).ok();
+    assert_eq!(cgroups_of(name), [] as [PathBuf; 0]);
+    assert!(host.sandbox_folders().is_empty());
+}
+
+#[test]
 fn the_freezer_takes_every_process_and_none_can_tell() {
     let Some(host) = able_host() else { return };
     let name = host.create(&[]);

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::create;
 use super::engine::{self, Engine};
 use crate::stored::{self, Stored};
-use crate::tree;
+use crate::{TRIES_AGAIN, tree};
 
 const RECORD: &str = "container.json";
 const PREFIX: &str = "sandmount-";
@@ -84,7 +84,6 @@ impl Container {
 
 /// Removes the container that is on record in `dir`, if any. It blocks.
 pub(super) fn release(dir: &Path) -> Result<()> {
-    const TRIES_AGAIN: &str = "the sandbox's next start tries again, or `sandmount prune` once it is removed";
     let path = dir.join(RECORD);
     let mut container = match Container::on_record(dir) {
         Ok(Some(container)) => container,

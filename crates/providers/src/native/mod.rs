@@ -100,6 +100,11 @@ impl Provider for Native {
         resources::release(dir)
     }
 
+    async fn sweep(&self, sandboxes: &Path, _cache: &Path) -> Result<()> {
+        let sandboxes = sandboxes.to_owned();
+        crate::blocking(move || resources::sweep(&sandboxes)).await
+    }
+
     fn own_files(&self, dir: &Path) -> PathBuf {
         dir.join(root::UPPER)
     }

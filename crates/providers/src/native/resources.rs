@@ -1,12 +1,14 @@
 //! A sandbox's share of the machine: limits, usage and the freezer.
 //!
 //! A sandbox with no limits has no cgroup until it is first paused. A cgroup is on record in the
-//! sandbox's folder before it exists, so that anyone can remove it after a crash.
+//! sandbox's folder before it exists, so that anyone can remove it after a crash. One that cannot be
+//! removed also goes on record beside that folder, where [`sweep`] finds it once the folder is gone.
 
-use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
 
 use rustix::process::Pid;
 use sandmount_linux::cgroup::{Cgroup, Controller};
@@ -15,9 +17,11 @@ use serde::{Deserialize, Serialize};
 
 use super::processes;
 use crate::stored::{self, Stored};
-use crate::{Boot, Check};
+use crate::{Boot, Check, TRIES_AGAIN};
 
 const RECORD: &str = "cgroup.json";
+/// How the name of a record beside the sandboxes' folders starts.
+const STRAY: &str = ".cgroup-";
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -112,14 +116,34 @@ pub(crate) fn unique_name(sandbox: &Name) -> io::Result<String> {
 /// Removes the cgroup that is on record in `dir`, if any, and whatever is still in it.
 pub(super) fn release(dir: &Path) -> Result<()> {
     let path = dir.join(RECORD);
-    match stored::load(&path) {
+    remove_on_record(&path).map_err(|error| {
+        // A link needs no room on a full disk, and keeps its inode's number from any other record.
+        let stray = fs::metadata(&path).map(|file| dir.with_file_name(format!("{STRAY}{}.json", file.ino())));
+        let is_kept = stray.is_ok_and(|stray| fs::hard_link(&path, &stray).is_ok() || stray.exists());
+        if is_kept && error.hint().is_none() { error.with_hint(TRIES_AGAIN) } else { error }
+    })
+}
+
+/// Removes the cgroups that [`release`] could not. No sandbox takes one of those up again. It blocks.
+pub(super) fn sweep(sandboxes: &Path) -> Result<()> {
+    let mut swept = Ok(());
+    for entry in fs::read_dir(sandboxes)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(STRAY) {
+            swept = swept.and(remove_on_record(&entry.path()));
+        }
+    }
+    swept
+}
+
+fn remove_on_record(path: &Path) -> Result<()> {
+    match stored::load(path) {
         Ok(None) => return Ok(()),
         Ok(Some(Record { cgroup })) => cgroup.remove()?,
         // Only a power cut leaves a damaged record.
         Err(error) if error.kind() == ErrorKind::Internal => {}
         Err(error) => return Err(error),
     }
-    crate::tree::remove(&path)
+    crate::tree::remove(path)
 }
 
 pub(super) fn checks() -> [Check; 4] {
