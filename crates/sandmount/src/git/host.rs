@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags, unlinkat};
 use sandmount_spec::{Context, Error, ErrorKind, Result, os_text};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
@@ -40,6 +40,9 @@ const REDIRECTS: &[&str] = &[
     "GIT_NAMESPACE",
     "GIT_LITERAL_PATHSPECS",
 ];
+
+/// The refs that keep commits from a sandbox until a branch has them. Only we write here.
+const INCOMING: &str = "refs/sandmount/in";
 
 /// Where a repository is. It is found once, so that nothing in the working tree can redirect us later.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -233,6 +236,27 @@ impl<'a> Repository<'a> {
     /// Moves a ref, if it is still at `old`.
     pub(super) async fn update_ref(&self, name: &str, old: Option<&str>, new: &str) -> Result<Output> {
         self.output(&["update-ref", "-m", "sandmount: sync", name, new, old.unwrap_or_default()]).await
+    }
+
+    /// Keeps a commit under a private ref. The caller holds [`Self::lock`].
+    pub(super) async fn pin(&self, id: &str) -> Result<()> {
+        let name = format!("{INCOMING}/{id}");
+        let args = ["-c", "core.filesRefLockTimeout=2000", "update-ref", name.as_str(), id];
+        if self.output(&args).await?.status.success() {
+            return Ok(());
+        }
+        // A lock that lasts is from a git that was killed. If the cause is another, the next try tells it.
+        let folder = Beneath::open(&self.location.common_dir)
+            .and_then(|common| common.file(INCOMING.as_ref(), OFlags::DIRECTORY));
+        if let Ok(folder) = folder {
+            let _ = unlinkat(&folder, format!("{id}.lock"), AtFlags::empty());
+        }
+        self.bytes(&args).await.map(drop)
+    }
+
+    /// This only tidies, and needs a lock that is not ours to break, so git may refuse.
+    pub(super) async fn unpin(&self, id: &str) -> Result<()> {
+        self.output(&["update-ref", "-d", &format!("{INCOMING}/{id}")]).await.map(drop)
     }
 
     pub(super) async fn empty_tree(&self) -> Result<String> {

@@ -114,13 +114,12 @@ impl<'a> Homeward<'a> {
 
         let landing = Landing { checkout: self.checkout, repository };
         let turn = repository.lock().await?;
-        let private = format!("refs/sandmount/in/{tip}");
-        repository.bytes(&["update-ref", &private, tip]).await?;
+        repository.pin(tip).await?;
         let landed = match landing.land(tip, survey.replaced.as_deref()).await {
             Ok(before) => landing.tidy(&survey.home, tip).await.map(|()| Ok(before))?,
             Err(reason) => Err((reason, landing.park(&self.checkout.own_branch, tip).await?)),
         };
-        repository.bytes(&["update-ref", "-d", &private]).await?;
+        repository.unpin(tip).await?;
         drop(turn);
 
         self.mark(if landed.is_ok() { "landed" } else { "saved" }, &[tip]).await?;

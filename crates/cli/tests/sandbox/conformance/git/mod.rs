@@ -136,6 +136,23 @@ fn the_locks_that_a_killed_sync_left_do_not_stop_the_next() {
 }
 
 #[test]
+fn the_locks_that_a_killed_sync_left_on_the_host_do_not_stop_the_next() {
+    let rig = Rig::new();
+    let name = rig.create(&[]);
+    let tip = rig.exec(&name, "put c 1; git rev-parse HEAD");
+    rig.sh(&format!("mkdir -p .git/refs/sandmount/in; touch .git/refs/sandmount/in/{tip}.lock"));
+    assert_eq!(rig.sync(&name), ["c: 1"]);
+    assert_eq!(rig.refs(), "refs/heads/main");
+
+    // This one may be the user's own git's, so it stays.
+    rig.exec(&name, "put c 2");
+    rig.sh("touch .git/packed-refs.lock");
+    assert_eq!(rig.sync(&name), ["c: 2"]);
+    rig.host.sandmount(&["rm", &name]).ok();
+    assert!(rig.host.path("repo/.git/packed-refs.lock").exists());
+}
+
+#[test]
 fn what_the_host_commits_meanwhile_is_merged() {
     let rig = Rig::new();
     let name = rig.create(&[]);
