@@ -191,8 +191,8 @@ fn copy_data(mut source: &File, mut target: &File, size: u64) -> io::Result<()> 
 struct Links {
     folder: OwnedFd,
     name: CString,
-    /// By the source's inode, how many names are yet to come.
-    awaited: HashMap<u64, usize>,
+    /// By that name, how many more are yet to come.
+    awaited: HashMap<String, usize>,
 }
 
 impl Links {
@@ -204,23 +204,30 @@ impl Links {
         Ok(Self { folder: cursor::open(target, &name, FOLDER)?, name, awaited: HashMap::new() })
     }
 
+    /// One mount can repeat an inode's number, as Btrfs does in each subvolume.
+    fn key(stat: &Stat) -> String {
+        format!("{}-{}", stat.st_dev, stat.st_ino)
+    }
+
     fn remember(&mut self, stat: &Stat, folder: impl AsFd, name: &CStr) -> io::Result<()> {
         if stat.st_nlink > 1 {
-            fs::linkat(folder, name, &self.folder, stat.st_ino.to_string(), AtFlags::empty())?;
-            self.awaited.insert(stat.st_ino, stat.st_nlink as usize - 1);
+            let key = Self::key(stat);
+            fs::linkat(folder, name, &self.folder, key.as_str(), AtFlags::empty())?;
+            self.awaited.insert(key, stat.st_nlink as usize - 1);
         }
         Ok(())
     }
 
     /// Makes `name` a link to an earlier copy, if there is one.
     fn reuse(&mut self, stat: &Stat, folder: impl AsFd, name: &CStr) -> io::Result<bool> {
-        match self.awaited.remove(&stat.st_ino) {
+        let key = Self::key(stat);
+        match self.awaited.remove(&key) {
             None => return Ok(false),
             // One more link could pass the filesystem's limit, which an overlay's whiteouts reach.
-            Some(1) => fs::renameat(&self.folder, stat.st_ino.to_string(), folder, name)?,
+            Some(1) => fs::renameat(&self.folder, key.as_str(), folder, name)?,
             Some(awaited) => {
-                fs::linkat(&self.folder, stat.st_ino.to_string(), folder, name, AtFlags::empty())?;
-                self.awaited.insert(stat.st_ino, awaited - 1);
+                fs::linkat(&self.folder, key.as_str(), folder, name, AtFlags::empty())?;
+                self.awaited.insert(key, awaited - 1);
             }
         }
         Ok(true)
