@@ -31,13 +31,13 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One sandbox's rules, and what they have refused.
-pub struct Egress {
+pub(crate) struct Egress {
     policy: Mutex<Arc<Policy>>,
     refused: Mutex<VecDeque<String>>,
 }
 
 impl Egress {
-    pub fn new(network: Network, rules: &[HostRule]) -> Self {
+    pub(crate) fn new(network: Network, rules: &[HostRule]) -> Self {
         let policy = Arc::new(Policy { network, rules: rules.to_vec() });
         Self { policy: Mutex::new(policy), refused: Mutex::default() }
     }
@@ -53,12 +53,12 @@ impl Egress {
     }
 
     /// The latest destinations that were refused, as `HOST:PORT`, oldest first and each once.
-    pub fn refused(&self) -> Vec<String> {
+    pub(crate) fn refused(&self) -> Vec<String> {
         self.refused.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     /// The variables that send programs to a proxy on this port of the sandbox's loopback.
-    pub fn environment(&self, proxy_port: u16) -> Vec<(String, String)> {
+    pub(crate) fn environment(&self, proxy_port: u16) -> Vec<(String, String)> {
         let proxy = format!("http://127.0.0.1:{proxy_port}");
         let direct = self.policy().kept_inside().collect::<Vec<_>>().join(",");
         [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct)]

@@ -36,7 +36,7 @@ struct Session {
 
 impl Egress {
     /// Serves one connection to the proxy, until it ends. The caller bounds how many there are.
-    pub async fn serve(&self, connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    pub(crate) async fn serve(&self, connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let session = Mutex::new(Session::default());
         let service = service_fn(|request| async {
             let reply = self.answer(request, &mut *session.lock().await).await;

@@ -28,13 +28,13 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The socket that a container's pid 1 dials. Whoever can reach it may claim to be that, so it belongs in a
 /// private folder. It is removed when dropped.
-pub struct Door {
+pub(crate) struct Door {
     listener: UnixListener,
     path: PathBuf,
 }
 
 impl Door {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         let open = || {
             // It appears only once anyone may dial it. A socket's path can have only 108 bytes.
             let folder = File::open(path.parent().unwrap_or(path))?;
@@ -49,7 +49,7 @@ impl Door {
     }
 
     /// Waits for pid 1, for as long as it takes.
-    pub async fn arrival(self) -> Result<Arrival> {
+    pub(crate) async fn arrival(self) -> Result<Arrival> {
         let (connection, _) = self.listener.accept().await?;
         let (peer, wanted) = (connection.peer_cred()?, user()?);
         if (peer.uid(), peer.gid()) != wanted {
@@ -81,7 +81,7 @@ impl Drop for Door {
 
 /// What lies under the sandbox's own files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Base {
+pub(crate) enum Base {
     /// The sandbox's image. The container's own files are not seen.
     Image,
     /// The container's own root. It needs the host's root outside.
@@ -89,16 +89,16 @@ pub enum Base {
 }
 
 /// A pid 1 that waits to be made a sandbox. Dropping it ends it.
-pub struct Arrival {
+pub(crate) struct Arrival {
     /// What the runtime started it with: the image's, and the runtime's own.
-    pub env: Vec<(String, String)>,
-    pub workdir: Option<String>,
+    pub(crate) env: Vec<(String, String)>,
+    pub(crate) workdir: Option<String>,
     control: Control,
     guest: Guest,
 }
 
 impl Arrival {
-    pub async fn settle(self, boot: &Boot<'_>, base: Base) -> Result<Contained> {
+    pub(crate) async fn settle(self, boot: &Boot<'_>, base: Base) -> Result<Contained> {
         let Self { control, guest, .. } = self;
         let (id_range, own) = (requirements::id_range()?, user()?);
         if base == Base::Container && id_range.is_none() {

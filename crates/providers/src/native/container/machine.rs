@@ -62,7 +62,7 @@ fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
 }
 
 /// Its limits are the container's, which whoever started that has set.
-pub struct Contained {
+pub(crate) struct Contained {
     guest: Guest,
     link: Link,
     user: User,

@@ -1,6 +1,6 @@
 //! A native sandbox whose pid 1 a container runtime starts, with no capabilities and no devices.
 //!
-//! The runtime is given a [`Kit`] to run, and the socket of a [`Door`]. Pid 1, the [`guest`], dials it, moves
+//! The runtime is given a [`Kit`] to run, and the socket of a `Door`. Pid 1, the [`guest`], dials it, moves
 //! into namespaces of its own, and hands out descriptors of itself. It never mounts anything: the [`fitter`]
 //! builds its root from outside, and the placer changes its mounts. Pid 1 then confines itself, and is the agent.
 //!
@@ -15,9 +15,9 @@ mod machine;
 use rustix::process::{getegid, geteuid};
 use sandmount_spec::{Error, ErrorKind, Result};
 
-pub use self::door::{Arrival, Base, Door};
+pub(crate) use self::door::{Base, Door};
 pub use self::kit::Kit;
-pub use self::machine::Contained;
+pub(crate) use self::machine::Contained;
 use super::requirements;
 use crate::Check;
 
