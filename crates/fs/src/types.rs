@@ -1,6 +1,6 @@
 //! The words that callers of the filesystem use.
 
-use std::io;
+use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 pub use rustix::io::Errno;
@@ -87,6 +87,10 @@ pub(crate) fn local_errno(error: io::Error) -> Errno {
         Some(Errno::NOSPC | Errno::DQUOT) => Errno::NOSPC,
         Some(Errno::MFILE | Errno::NFILE) => Errno::NFILE,
         Some(Errno::FBIG) => Errno::FBIG,
-        _ => Errno::IO,
+        _ => {
+            // An errno cannot carry the cause, and a supervisor's standard error is its log.
+            let _ = writeln!(io::stderr(), "sandmount: a mount's journal or spool failed: {error}");
+            Errno::IO
+        }
     }
 }
