@@ -160,23 +160,24 @@ impl Client {
     /// Removes the sandboxes whose TTL has passed, what killed processes left, and layers that nothing
     /// uses. Work that is nowhere else stays.
     pub async fn prune(&self) -> Result<Vec<Name>> {
-        let mut removed = Vec::new();
+        // One thing that cannot go must not keep all the rest.
+        let (mut removed, mut outcomes) = (Vec::new(), Vec::new());
         for name in Home::names_in(&self.home.sandboxes())? {
             let sandbox = self.handle(name.clone());
             // One that is busy, unreadable or just gone is not ours to judge.
             if let Ok(Some(Reach::Offline(lease))) = sandbox.folder.try_reach(false).await
                 && lease.folder.record().is_ok()
-                && start::survivor(self, &Arc::new(lease), true).await?.is_none()
             {
-                removed.push(name);
+                let survivor = start::survivor(self, &Arc::new(lease), true).await;
+                outcomes.push(survivor.map(|survivor| removed.extend(survivor.is_none().then_some(name))));
             }
         }
-        removed.extend(Box::pin(self.survey_cluster(true)).await?.1);
-        self.images().prune().await?;
+        outcomes.push(Box::pin(self.survey_cluster(true)).await.map(|(_, names)| removed.extend(names)));
+        outcomes.push(self.images().prune().await.map(drop));
         for provider in sandmount_providers::PROVIDERS {
-            provider.sweep(&self.home.sandboxes(), self.home.cache()).await?;
+            outcomes.push(provider.sweep(&self.home.sandboxes(), self.home.cache()).await);
         }
-        Ok(removed)
+        outcomes.into_iter().collect::<Result<()>>().map(|()| removed)
     }
 
     /// The records of all sandboxes, as last saved.
