@@ -29,6 +29,7 @@ impl Sandbox {
             return Err(Error::invalid("a fork keeps the image and the provider of its source"));
         }
         options.provider = source.spec.provider;
+        let _layers = self.client.images().stored().keep(&source.image).await?;
         let mut record = prepare::record(&self.client.home, options, source.image)?;
         let fork = self.client.handle(record.name.clone());
         let lease = start::claim(&fork).await?;

@@ -123,7 +123,7 @@ impl Images<'_> {
         Ok(folder)
     }
 
-    fn stored(&self) -> images::Images {
+    pub(crate) fn stored(&self) -> images::Images {
         let reach = self.0.home.callers.as_ref().map(|callers| callers.reach.clone());
         images::Images::new(self.0.home.images()).within(reach.unwrap_or_default())
     }

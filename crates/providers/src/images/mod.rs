@@ -161,6 +161,12 @@ impl Images {
         }
     }
 
+    /// Keeps an image's stored layers, if it has any, until another sandbox's record names them.
+    pub async fn keep(&self, image: &Image) -> Result<Option<Hold>> {
+        let is_stored = image.layers.iter().any(|root| disk::layer_named_by(root).is_some());
+        if is_stored { self.hold().await.map(Some) } else { Ok(None) }
+    }
+
     async fn hold(&self) -> Result<Hold> {
         let disk = self.disk.clone();
         blocking(move || disk.hold()).await
