@@ -6,7 +6,7 @@
  * then puts it in place.
  */
 
-import { existsSync } from "node:fs";
+import { existsSync, writeSync } from "node:fs";
 import fs from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { below, checkCount, checkPaths, forEach } from "./copying.js";
@@ -44,7 +44,7 @@ export async function copyOut(
     const file = await fs.open(entry.copy, "wx");
     try {
       for await (const chunk of files.stream(entry.source, { signal })) {
-        for (let done = 0; done < chunk.length; ) done += (await file.write(chunk, done)).bytesWritten;
+        for (let done = 0; done < chunk.length; ) done += await writeSome(file, chunk, done);
       }
     } finally {
       await file.close();
@@ -72,6 +72,12 @@ export async function copyOut(
       await fs.rm(staging, { recursive: true, force: true });
     }
   });
+}
+
+/** While a socket stays full, Bun reads it even if it is paused, and no write in the background completes. */
+async function writeSome(file: fs.FileHandle, data: Uint8Array, start: number): Promise<number> {
+  if (process.versions.bun) return writeSync(file.fd, data, start);
+  return (await file.write(data, start)).bytesWritten;
 }
 
 async function checkDestination(target: string, isFolder: boolean): Promise<void> {

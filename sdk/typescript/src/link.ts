@@ -9,7 +9,8 @@ const CONNECT_MS = 30_000;
 const REUSE_MS = 30_000;
 const MAX_IDLE = 64;
 const MAX_LINE = 64 << 10;
-const READ_AHEAD = 8;
+/** Reading further at once makes the kernel widen its window, and Bun cannot pause while that stays full. */
+const READ_AHEAD = 64 << 10;
 
 export class Origin {
   readonly url: URL;
@@ -39,6 +40,7 @@ export class Link {
   readonly #origin: string;
   readonly #socket: net.Socket;
   readonly #received: Buffer[] = [];
+  #unread = 0;
   #failure: UnavailableError | undefined;
   #connected = false;
   #idleSince = 0;
@@ -48,7 +50,9 @@ export class Link {
     this.#origin = origin;
     this.#socket = socket;
     socket.on("data", (chunk) => {
-      if (this.#received.push(chunk) >= READ_AHEAD) socket.pause();
+      this.#received.push(chunk);
+      this.#unread += chunk.length;
+      if (this.#unread >= READ_AHEAD) socket.pause();
       this.#onChange();
     });
     socket.on("error", (error) => this.close(error));
@@ -109,20 +113,13 @@ export class Link {
 
   /** At least one byte, and at most `most`. */
   async read(most: number): Promise<Buffer> {
-    if (this.#received.length === 0) this.#socket.resume();
-    await this.#until(() => this.#received.length > 0);
-    const chunk = this.#received.shift();
-    if (!chunk) throw this.#failure;
-    if (chunk.length > most) this.#received.unshift(chunk.subarray(most));
-    return chunk.subarray(0, most);
+    return this.#take(await this.#peek(), most);
   }
 
   async readLine(): Promise<string> {
     for (let line = ""; line.length < MAX_LINE; ) {
-      const chunk = await this.read(Number.POSITIVE_INFINITY);
-      const end = chunk.indexOf("\n") + 1 || chunk.length;
-      if (end < chunk.length) this.#received.unshift(chunk.subarray(end));
-      line += chunk.toString("latin1", 0, end);
+      const chunk = await this.#peek();
+      line += this.#take(chunk, chunk.indexOf("\n") + 1 || chunk.length).toString("latin1");
       if (line.endsWith("\n")) return line.trimEnd();
     }
     throw this.notHttp();
@@ -147,6 +144,21 @@ export class Link {
     this.#socket.destroy();
     idle = idle.filter((link) => link !== this);
     this.#onChange();
+  }
+
+  /** The first chunk that is unread. */
+  async #peek(): Promise<Buffer> {
+    if (this.#received.length === 0) this.#socket.resume();
+    await this.#until(() => this.#received.length > 0);
+    if (!this.#received[0]) throw this.#failure;
+    return this.#received[0];
+  }
+
+  #take(first: Buffer, most: number): Buffer {
+    if (first.length > most) this.#received[0] = first.subarray(most);
+    else this.#received.shift();
+    this.#unread -= Math.min(first.length, most);
+    return first.subarray(0, most);
   }
 
   /** Waits for the condition, or for the connection's end. */
