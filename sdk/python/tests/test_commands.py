@@ -199,3 +199,8 @@ def test_input_of_any_size_is_streamed(sandbox):
         return (await twin.exec.run("cat", stdin=io.BytesIO(b"from a file"))).stdout
 
     assert asyncio.run(with_asyncio()) == "from a file"
+
+
+def test_input_that_is_not_found_is_not_taken_for_the_commands_end(sandbox):
+    with pytest.raises(sandmount.NotFoundError):
+        sandbox.exec.run("cat", stdin=sandbox.files.stream("missing"), timeout=30)

@@ -3,7 +3,6 @@
 import type { Api, Events } from "./api.js";
 import { InvalidError, NotFoundError, NotReadyError, UnavailableError } from "./errors.js";
 import { toBody } from "./files.js";
-import type { Body } from "./http.js";
 import type {
   Cancellable,
   Command,
@@ -52,15 +51,24 @@ export class Exec {
   async #runFed(
     route: string,
     events: Events<CommandEvent>,
-    body: Body,
+    body: AsyncIterable<Uint8Array>,
     lines: LineOptions,
   ): Promise<CommandResult> {
     const feeding = new AbortController();
-    const call = { body, query: { close: true }, signal: feeding.signal };
+    let sourceFailed = false;
+    async function* watched() {
+      try {
+        yield* body;
+      } catch (error) {
+        sourceFailed = true;
+        throw error;
+      }
+    }
+    const call = { body: watched(), query: { close: true }, signal: feeding.signal };
     const result = toEnd(events, lines);
     const fed = this.#api.call("POST", `${route}/input`, call).catch((error) => {
       // A command may end without reading it all.
-      if (!(error instanceof NotFoundError || error instanceof NotReadyError)) throw error;
+      if (sourceFailed || !(error instanceof NotFoundError || error instanceof NotReadyError)) throw error;
     });
     try {
       return await Promise.race([result, fed.then(() => result)]);

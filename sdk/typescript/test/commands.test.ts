@@ -1,5 +1,5 @@
 import assert from "node:assert/strict";
-import { type Sandbox, TimeoutError } from "sandmount";
+import { NotFoundError, type Sandbox, TimeoutError } from "sandmount";
 import { sandboxTest, useFreshHome, waitFor } from "./rig.ts";
 
 useFreshHome();
@@ -125,4 +125,8 @@ sandboxTest("input of any size is streamed", async ({ exec, files }) => {
   }
   await assert.rejects(exec.run("cat && touch whole", { stdin: broken() }), /the source failed/);
   assert.equal(await files.exists("whole"), false);
+});
+
+sandboxTest("input that is not found is not taken for the command's end", async ({ exec, files }) => {
+  await assert.rejects(exec.run("cat", { stdin: files.stream("missing"), timeout: 30 }), NotFoundError);
 });

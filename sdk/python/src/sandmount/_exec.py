@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 from binascii import a2b_base64, b2a_base64
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ._api import Api, Events
 from ._contents import as_body, as_bytes, in_chunks
 from ._encode import fields
-from ._http import Body
 from ._opening import Opening
 from ._output import collect, text_decoder
 from .errors import InvalidError, NotFoundError, NotReadyError, UnavailableError
@@ -62,19 +62,30 @@ class AsyncExec:
             body["stdinBase64"] = b2a_base64(data, newline=False).decode()
         return CommandResult(await collect(await self._api.events("POST", "/exec", body), options))
 
-    async def _run_fed(self, body: dict[str, object], data: Body, options: LineOptions) -> CommandResult:
+    async def _run_fed(
+        self, body: dict[str, object], data: AsyncIterator[bytes], options: LineOptions
+    ) -> CommandResult:
         """Sends the input while the output is read, as a command may write before it reads."""
         route, events = await self._interact(body)
         failures: list[Exception] = []
+
+        async def watched() -> AsyncIterator[bytes]:
+            try:
+                async for chunk in data:
+                    yield chunk
+            except Exception as error:
+                failures.append(error)
+                raise
 
         async def feed() -> None:
             try:
                 # A command may end without reading it all.
                 with suppress(NotFoundError, NotReadyError):
-                    await self._api.upload("POST", f"{route}/input", data, close=True)
+                    await self._api.upload("POST", f"{route}/input", watched(), close=True)
             except Exception as error:
-                # This kills the command, which must not take a part of its input for the whole.
                 failures.append(error)
+            if failures:
+                # This kills the command, which must not take a part of its input for the whole.
                 events.response.hang_up()
 
         cancel = self._api.runtime.begin(feed())
