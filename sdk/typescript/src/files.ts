@@ -1,5 +1,6 @@
 /** Files in a sandbox. */
 
+import { EventEmitter } from "node:events";
 import { type Api, chunksOf, readAll } from "./api.js";
 import { InvalidError } from "./errors.js";
 import type { Body } from "./http.js";
@@ -11,6 +12,8 @@ type ReadOptions = { offset?: number | undefined; length?: number | undefined } 
 /** @internal */
 export function toBody(contents: Contents): Body {
   if (!(Symbol.asyncIterator in Object(contents))) return toBytes(contents);
+  // A stream that fails before it is read would end the program. Reading it throws the same error.
+  if (contents instanceof EventEmitter) contents.on("error", () => {});
   return (async function* () {
     for await (const chunk of contents) yield toBytes(chunk);
   })();

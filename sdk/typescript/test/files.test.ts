@@ -54,6 +54,12 @@ sandboxTest("streams go both ways, and one that breaks leaves the old file", asy
   assert(data.equals(await files.read("copy")));
 });
 
+sandboxTest("a stream that fails before it is read fails only the call", async ({ exec, files }, folder) => {
+  const missing = () => fs.createReadStream(join(folder, "missing"));
+  await assert.rejects(files.write("file", missing()), { code: "ENOENT" });
+  await assert.rejects(exec.run("cat", { stdin: missing() }), { code: "ENOENT" });
+});
+
 sandboxTest("an endless upload to a read-only mount is refused", async ({ files, mounts }, folder) => {
   await mounts.add({ source: folder, path: "/data", mode: "ro" });
   async function* endless() {
