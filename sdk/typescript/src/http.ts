@@ -24,8 +24,18 @@ export async function exchange(origin: Origin, request: Request): Promise<Respon
   request.signal?.throwIfAborted();
   const link = await Link.to(origin, request.signal);
   const response = new Response(link, request.signal);
-  await response.guard(async () => response.readHead(await send(link, origin, request)));
+  await response.guard(async () =>
+    response.readHead(await unlessAborted(send(link, origin, request), request.signal)),
+  );
   return response;
+}
+
+/** Closing the connection does not end a wait for the body's source. */
+function unlessAborted<T>(work: Promise<T>, signal: AbortSignal | undefined): Promise<T> {
+  return new Promise((resolve, reject) => {
+    signal?.addEventListener("abort", reject);
+    work.then(resolve, reject).finally(() => signal?.removeEventListener("abort", reject));
+  });
 }
 
 /** Whether all of it was sent. */

@@ -60,6 +60,16 @@ sandboxTest("a stream that fails before it is read fails only the call", async (
   await assert.rejects(exec.run("cat", { stdin: missing() }), { code: "ENOENT" });
 });
 
+sandboxTest("an upload can be aborted while its source is silent", async ({ files }) => {
+  const controller = new AbortController();
+  async function* silent() {
+    yield "a part";
+    await new Promise(() => controller.abort());
+  }
+  await assert.rejects(files.write("file", silent(), { signal: controller.signal }), { name: "AbortError" });
+  assert.equal(await files.exists("file"), false);
+});
+
 sandboxTest("an endless upload to a read-only mount is refused", async ({ files, mounts }, folder) => {
   await mounts.add({ source: folder, path: "/data", mode: "ro" });
   async function* endless() {
