@@ -111,7 +111,9 @@ impl Control {
     pub async fn write(&self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(CHUNK_LEN) {
             self.0.window.acquire().await.map_err(|_| ended())?.forget();
-            self.0.writer.lock().await.as_mut().ok_or_else(ended)?.send_data(BYTES, chunk).await?;
+            let mut writer = self.0.writer.lock().await;
+            // The other end hangs up at the exit, which we may not have read yet. The events say how it ended.
+            writer.as_mut().ok_or_else(ended)?.send_data(BYTES, chunk).await.map_err(|_| ended())?;
         }
         Ok(())
     }

@@ -53,11 +53,7 @@ pub(super) async fn run(
         Ok(Launch::Started(family, exit, streams)) => {
             let exit = watch_for_exit(family, exit, timeout);
             let _ = observer.map(|observer| observer.send((family, exit.clone())));
-            let result = converse(family, exit, streams, Channel { reader, writer }).await;
-            if result.is_err() {
-                family.kill();
-            }
-            result
+            converse(family, exit, streams, Channel { reader, writer }).await
         }
         Ok(Launch::Refused(exit, message)) => {
             writer.send_data(OutputStream::Stderr as u8, message.as_bytes()).await?;
@@ -93,17 +89,17 @@ async fn converse(
     streams: Streams,
     channel: Channel,
 ) -> Result<()> {
-    let Channel { reader, mut writer } = channel;
-    writer.flush().await?;
-    let input = Arc::new(Sink::new(streams.input)?);
-    let output = Source::new(streams.output)?;
-    let error = streams.error.map(Source::new).transpose()?;
+    let Channel { reader, writer } = channel;
+    let input = Arc::new(Sink::new(streams.input).inspect_err(|_| family.kill())?);
+    let output = Source::new(streams.output).inspect_err(|_| family.kill())?;
+    let error = streams.error.map(Source::new).transpose().inspect_err(|_| family.kill())?;
     let terminal = error.is_none().then(|| input.clone());
     let session =
         Session { family, writer: Mutex::new(writer), exit, unwanted: Default::default(), terminal };
 
     let (chunks, queue) = mpsc::channel(INPUT_WINDOW);
     let finish = async {
+        session.writer.lock().await.flush().await?;
         let errors = async {
             match error {
                 Some(error) => session.forward(error, OutputStream::Stderr).await,
@@ -114,12 +110,15 @@ async fn converse(
         let exit = session.exited().await?;
         session.writer.lock().await.send(&Output::Exit(exit)).await
     };
-    tokio::select! {
+    // Its input stays open until it is killed, or it could take a part for the whole.
+    let mut input = Some(input);
+    let result = tokio::select! {
         biased;
         result = finish => result,
         result = session.listen(reader, chunks) => result,
-        result = session.feed(input, queue) => result,
-    }
+        result = session.feed(&mut input, queue) => result,
+    };
+    result.inspect_err(|_| family.kill())
 }
 
 impl Session {
@@ -188,7 +187,8 @@ impl Session {
     }
 
     /// Writes standard input. What the command will no longer read is dropped.
-    async fn feed(&self, input: Arc<Sink>, mut chunks: mpsc::Receiver<Bytes>) -> Result<()> {
+    async fn feed(&self, open: &mut Option<Arc<Sink>>, mut chunks: mpsc::Receiver<Bytes>) -> Result<()> {
+        let input = open.as_ref().ok_or_else(gone)?;
         let mut at_line_start = true;
         while let Some(bytes) = chunks.recv().await {
             at_line_start = bytes.ends_with(b"\n");
@@ -199,7 +199,7 @@ impl Session {
             // Ctrl-D ends the input only at the start of a line. Elsewhere it first ends the line.
             let _ = input.write_all(if at_line_start { b"\x04" } else { b"\x04\x04" }).await;
         }
-        drop(input);
+        *open = None;
         pending().await
     }
 }
