@@ -56,11 +56,13 @@ pub(super) async fn answer(remote: Arc<Remote>, command: Command, channel: Chann
         is_over: AtomicBool::new(false),
     };
     let (chunks, queue) = mpsc::channel(INPUT_WINDOW);
+    // Its input stays open until it is killed, or it would take a part for the whole.
+    let mut feed = Some(feed);
     let result = tokio::select! {
         biased;
         result = session.forward(&mut output, early) => result,
         result = session.listen(reader, chunks) => result,
-        result = session.feed(feed, queue) => result,
+        result = session.feed(&mut feed, queue) => result,
         never = session.enforce(command.timeout) => never,
     };
     let Session { process, writer, is_over, .. } = session;
@@ -68,6 +70,7 @@ pub(super) async fn answer(remote: Arc<Remote>, command: Command, channel: Chann
     if result.is_err() {
         process.signal_all(Signal::KILL.as_raw()).await?;
     }
+    drop(feed);
     // A relay ends only once its output has been read.
     if !is_over.into_inner() {
         while !matches!(output.next().await?, Event::Exit(_) | Event::Broken(_)) {}
@@ -284,12 +287,13 @@ impl Session {
         }
     }
 
-    async fn feed(&self, feed: Feed, mut chunks: mpsc::Receiver<Bytes>) -> Result<()> {
+    async fn feed(&self, open: &mut Option<Feed>, mut chunks: mpsc::Receiver<Bytes>) -> Result<()> {
+        let feed = open.as_ref().ok_or_else(gone)?;
         while let Some(bytes) = chunks.recv().await {
             feed.write(&bytes).await;
             self.writer.lock().await.send(&protocol::Output::InputTaken).await?;
         }
-        drop(feed);
+        *open = None;
         pending().await
     }
 }

@@ -1,3 +1,4 @@
+use std::io::Read;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -122,6 +123,22 @@ fn a_command_ends_when_its_caller_is_killed() {
     caller.kill().unwrap();
     caller.wait().unwrap();
     wait_for("the command to end", || (host.exec(&name, HAS_SLEEPER).code == 1).then_some(()));
+}
+
+#[test]
+fn a_command_whose_caller_is_killed_never_sees_its_input_end() {
+    let host = Host::new();
+    let name = create(&host, &[]);
+    let script = "sleep 600 & echo reading; read line; : > whole";
+    let mut caller = host.command(&["exec", &name, "--", "sh", "-c", script]);
+    let mut caller = caller.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let _input = caller.stdin.take();
+    caller.stdout.take().unwrap().read_exact(&mut [0; 8]).unwrap();
+    wait_for("the command to start", || (host.exec(&name, HAS_SLEEPER).code == 0).then_some(()));
+    caller.kill().unwrap();
+    caller.wait().unwrap();
+    wait_for("the command to end", || (host.exec(&name, HAS_SLEEPER).code == 1).then_some(()));
+    host.exec(&name, "[ ! -e whole ]").ok();
 }
 
 #[test]
