@@ -1,5 +1,5 @@
 //! The filesystem's calls. Each changes the tree and the outbox together, under one lock, and has its
-//! change in the journal by the time it returns.
+//! change in the journal, or else in the store, by the time it succeeds.
 
 mod attributes;
 mod direct;
@@ -24,7 +24,13 @@ const MAX_PENDING: usize = 100_000;
 
 impl Fs {
     /// Makes a change that adds to the pending work, waiting for room if need be.
-    async fn change<T>(self: &Arc<Self>, mut change: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
+    async fn change<T>(self: &Arc<Self>, change: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
+        let done = self.begin_change(change).await?;
+        self.secure().await.map(|()| done)
+    }
+
+    /// As [`Self::change`], for one that opens a file. It is the close that makes that one safe.
+    async fn begin_change<T>(self: &Arc<Self>, mut change: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
         loop {
             self.give_way().await;
             let admitted = |state: &mut State| {
@@ -52,8 +58,25 @@ impl Fs {
                 .await
                 .or_else(|errno| if errno == Errno::NOSPC { Ok(()) } else { Err(errno) })?;
         }
-        let _open = self.gate.read().await;
-        self.change_now(removal)
+        let admitted = |state: &mut State| {
+            // With no journal, nothing is staged whose removal would make room for one.
+            if state.is_staging {
+                state.outbox.journal().create().map_err(local_errno)?;
+            }
+            removal(state)
+        };
+        {
+            let _open = self.gate.read().await;
+            self.change_now(admitted)?;
+        }
+        self.secure().await
+    }
+
+    /// Succeeds once the changes so far would survive a crash. On a full disk that takes the store.
+    async fn secure(self: &Arc<Self>) -> Result<()> {
+        let Err(error) = self.state.lock().save() else { return Ok(()) };
+        let is_stored = self.options.staging.is_none() && self.wait(State::is_flushed).await.is_ok();
+        if is_stored { Ok(()) } else { Err(local_errno(error)) }
     }
 
     fn change_now<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {

@@ -101,6 +101,7 @@ impl Fs {
                 let _shut = self.symlink_in_store(dir, name, target).await?;
                 self.change_now(make)
             }
+            New::File => self.begin_change(make).await,
             _ => self.change(make).await,
         }
     }

@@ -82,7 +82,7 @@ impl Fs {
     }
 
     async fn open_for_writing<'a>(self: &'a Arc<Self>, ino: Ino) -> Result<Opening<'a>> {
-        self.change(|state| state.add_handle(ino, Access::Write)).await?;
+        self.begin_change(|state| state.add_handle(ino, Access::Write)).await?;
         Ok(Opening { fs: self, ino })
     }
 

@@ -164,6 +164,25 @@ async fn on_a_full_disk_writes_get_enospc_and_recovery_removal_and_flush_still_w
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_removal_that_the_journal_cannot_take_is_stored_at_once_or_fails() {
+    let Some(disk) = small_disk() else { return };
+    let store = store_with(&[("one", ""), ("two", "")]);
+    let direct = Rig::on(&store, |options| options.state_dir = disk.join("direct")).await;
+    let staged = Rig::on(&store, |options| {
+        (options.staging, options.state_dir) = (Some(Staging::default()), disk.join("staged"));
+    })
+    .await;
+    assert!(std::fs::write(disk.join("filler"), vec![0; 8192 * KIB]).is_err());
+
+    assert_eq!(staged.rm("one").await, Err(Errno::NOSPC));
+    assert_eq!(staged.ls("").await, ["one", "two"]);
+    direct.rm("one").await.unwrap();
+    assert_eq!(store.keys(), ["two"]);
+    store.set_rule(|op, _| op.changes().then_some(Fault::Fail(ErrorKind::Unavailable)));
+    assert_eq!(direct.rm("two").await, Err(Errno::NOSPC));
+}
+
+#[tokio::test(start_paused = true)]
 async fn fsync_works_if_room_came_back_while_the_journal_was_being_made() {
     let Some(disk) = small_disk() else { return };
     for round in 0..200 {
