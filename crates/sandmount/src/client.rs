@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs};
 
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use sandmount_providers::Executable;
 use sandmount_providers::images::Hold;
@@ -88,28 +89,32 @@ impl Client {
     }
 
     /// The hold keeps the image's layers from being removed before the record is saved.
-    pub(crate) async fn prepare(&self, mut spec: SandboxSpec) -> Result<(Record, Option<Hold>)> {
-        spec.provider = spec.provider.or_else(prepare::default_provider);
-        prepare::check(&spec)?;
-        let (image, hold) = match cluster::is_for(&spec) {
-            true => (self.cluster_image(&spec)?, None),
-            false => self.images().resolve(spec.provider.as_deref(), spec.image.as_deref()).await?,
-        };
-        let mut record = prepare::record(&self.home, spec, image)?;
-        prepare::repository(&self.home, &mut record, None).await?;
-        Ok((record, hold))
+    pub(crate) fn prepare(&self, mut spec: SandboxSpec) -> BoxFuture<'_, Result<(Record, Option<Hold>)>> {
+        Box::pin(async move {
+            spec.provider = spec.provider.or_else(prepare::default_provider);
+            prepare::check(&spec)?;
+            let (image, hold) = match cluster::is_for(&spec) {
+                true => (self.cluster_image(&spec)?, None),
+                false => self.images().resolve(spec.provider.as_deref(), spec.image.as_deref()).await?,
+            };
+            let mut record = prepare::record(&self.home, spec, image)?;
+            prepare::repository(&self.home, &mut record, None).await?;
+            Ok((record, hold))
+        })
     }
 
-    pub(crate) async fn create_from(&self, record: Record, host: Host) -> Result<Sandbox> {
-        let sandbox =
-            Sandbox { is_remote: cluster::is_for(&record.spec), ..self.handle(record.name.clone()) };
-        if let Some(remote) = sandbox.remote() {
-            Box::pin(remote.create(record)).await?;
-            return Ok(sandbox);
-        }
-        let lease = start::claim(&sandbox).await?;
-        start::first(self, lease, record, host).await?;
-        Ok(sandbox)
+    pub(crate) fn create_from(&self, record: Record, host: Host) -> BoxFuture<'_, Result<Sandbox>> {
+        Box::pin(async move {
+            let sandbox =
+                Sandbox { is_remote: cluster::is_for(&record.spec), ..self.handle(record.name.clone()) };
+            if let Some(remote) = sandbox.remote() {
+                Box::pin(remote.create(record)).await?;
+                return Ok(sandbox);
+            }
+            let lease = start::claim(&sandbox).await?;
+            start::first(self, lease, record, host).await?;
+            Ok(sandbox)
+        })
     }
 
     pub(crate) fn handle(&self, name: Name) -> Sandbox {

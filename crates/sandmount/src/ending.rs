@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use sandmount_spec::{Context, Error, ErrorKind, Result, Status};
 use schemars::JsonSchema;
@@ -169,37 +170,39 @@ impl Sandbox {
         }
     }
 
-    pub(crate) async fn end(&self, ending: Ending) -> Result<Closed> {
-        if let Some(remote) = self.remote() {
-            return Box::pin(remote.end(ending)).await;
-        }
-        let (lease, record) = match self.route(&Request::End(ending), None).await? {
-            Route::Supervisor(mut channel, _) => {
-                let (has_ended, result): (bool, Result<Closed>) = channel.reader.reply().await?;
-                if has_ended {
-                    // The supervisor keeps this open to the last.
-                    channel.reader.closed().await;
-                }
-                return result;
+    pub(crate) fn end(&self, ending: Ending) -> BoxFuture<'_, Result<Closed>> {
+        Box::pin(async move {
+            if let Some(remote) = self.remote() {
+                return Box::pin(remote.end(ending)).await;
             }
-            Route::Stopped(lease, record) => (lease, *record),
-        };
-        let mounts = &record.spec.mounts;
-        let stopped = Stopped::new(self, &lease, &record);
-        stopped.flush(ending, mounts).await.map_err(|failure| unsent_hint(failure, self.name()))?;
-        let staged_changes = changes::staged_at(ending, &stopped.stores, &record).await?;
-        let removed = ending.removes(&record) && staged_changes == 0;
-        let processes_kept = record.processes_kept && !removed;
-        let closed = Closed { removed, staged_changes, processes_kept, synced: None };
-        let told = stopped.stores.tell_conflicts(mounts);
-        if closed.removed {
-            start::remove(&self.client, &lease, record.clone(), ending).await?;
-        } else {
-            record.provider()?.release(self.folder.path())?;
-            sandmount_providers::rented::suspend(self.folder.path()).await?;
-            stopped.save(Record { failure: None, disposable: false, ..record.clone() })?;
-            lease.stop_listening();
-        }
-        told.map(|()| closed)
+            let (lease, record) = match self.route(&Request::End(ending), None).await? {
+                Route::Supervisor(mut channel, _) => {
+                    let (has_ended, result): (bool, Result<Closed>) = channel.reader.reply().await?;
+                    if has_ended {
+                        // The supervisor keeps this open to the last.
+                        channel.reader.closed().await;
+                    }
+                    return result;
+                }
+                Route::Stopped(lease, record) => (lease, *record),
+            };
+            let mounts = &record.spec.mounts;
+            let stopped = Stopped::new(self, &lease, &record);
+            stopped.flush(ending, mounts).await.map_err(|failure| unsent_hint(failure, self.name()))?;
+            let staged_changes = changes::staged_at(ending, &stopped.stores, &record).await?;
+            let removed = ending.removes(&record) && staged_changes == 0;
+            let processes_kept = record.processes_kept && !removed;
+            let closed = Closed { removed, staged_changes, processes_kept, synced: None };
+            let told = stopped.stores.tell_conflicts(mounts);
+            if closed.removed {
+                start::remove(&self.client, &lease, record.clone(), ending).await?;
+            } else {
+                record.provider()?.release(self.folder.path())?;
+                sandmount_providers::rented::suspend(self.folder.path()).await?;
+                stopped.save(Record { failure: None, disposable: false, ..record.clone() })?;
+                lease.stop_listening();
+            }
+            told.map(|()| closed)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! Copies a sandbox into a new one, while its files are held still.
 
+use futures_util::future::BoxFuture;
 use sandmount_providers::{Feature, tree};
 use sandmount_spec::{Error, Result, SandboxSpec};
 
@@ -61,19 +62,21 @@ impl Sandbox {
     }
 
     /// Flushes, and keeps the sandbox from changing its files, without waking it.
-    pub(crate) async fn hold_still(&self, heir: Option<Heir>) -> Result<Still> {
-        let mut route = self.route(&Request::Hold(heir.clone()), None).await?;
-        let record = match &mut route {
-            Route::Supervisor(channel, _) => channel.reader.reply().await?,
-            Route::Stopped(lease, record) => {
-                let stopped = Stopped::new(self, lease, record);
-                stopped.flush(Ending::Hibernate, &record.spec.mounts).await?;
-                if let Some(heir) = heir {
-                    heir.inherit(&self.client.home, &stopped.stores, record).await?;
+    pub(crate) fn hold_still(&self, heir: Option<Heir>) -> BoxFuture<'_, Result<Still>> {
+        Box::pin(async move {
+            let mut route = self.route(&Request::Hold(heir.clone()), None).await?;
+            let record = match &mut route {
+                Route::Supervisor(channel, _) => channel.reader.reply().await?,
+                Route::Stopped(lease, record) => {
+                    let stopped = Stopped::new(self, lease, record);
+                    stopped.flush(Ending::Hibernate, &record.spec.mounts).await?;
+                    if let Some(heir) = heir {
+                        heir.inherit(&self.client.home, &stopped.stores, record).await?;
+                    }
+                    (**record).clone()
                 }
-                (**record).clone()
-            }
-        };
-        Ok(Still { record, _route: route })
+            };
+            Ok(Still { record, _route: route })
+        })
     }
 }

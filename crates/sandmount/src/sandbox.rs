@@ -111,36 +111,54 @@ impl Sandbox {
     }
 
     /// Has the supervisor accept a request, and starts one if need be.
-    pub(crate) async fn call(&self, request: &Request, call: Option<&Call>) -> Result<(Channel, Accepted)> {
-        const MAX_STARTS: usize = 8;
-        if let Some(remote) = self.remote() {
-            return Box::pin(remote.call(request, call)).await;
-        }
-        let since = SystemTime::now();
-        for _ in 0..=MAX_STARTS {
-            match self.route(request, call).await? {
-                Route::Supervisor(channel, accepted) => return Ok((channel, accepted)),
-                Route::Stopped(..) if !self.may_wake => return Err(self.asleep()),
-                Route::Stopped(lease, record) => {
-                    self.guest.map_or(Ok(()), |_| record.check_in_term())?;
-                    start::again(self, &lease, *record, since).await?;
+    ///
+    /// An `async fn` is compiled anew in each crate that awaits it. So this and the other calls that much of the
+    /// library hangs on return a boxed future, which is compiled once.
+    pub(crate) fn call<'a>(
+        &'a self,
+        request: &'a Request,
+        call: Option<&'a Call>,
+    ) -> BoxFuture<'a, Result<(Channel, Accepted)>> {
+        Box::pin(async move {
+            const MAX_STARTS: usize = 8;
+            if let Some(remote) = self.remote() {
+                return Box::pin(remote.call(request, call)).await;
+            }
+            let since = SystemTime::now();
+            for _ in 0..=MAX_STARTS {
+                match self.route(request, call).await? {
+                    Route::Supervisor(channel, accepted) => return Ok((channel, accepted)),
+                    Route::Stopped(..) if !self.may_wake => return Err(self.asleep()),
+                    Route::Stopped(lease, record) => {
+                        self.guest.map_or(Ok(()), |_| record.check_in_term())?;
+                        start::again(self, &lease, *record, since).await?;
+                    }
                 }
             }
-        }
-        Err(Error::new(ErrorKind::Unavailable, format!("{} stops as soon as it has started", self.name()))
+            Err(Error::new(
+                ErrorKind::Unavailable,
+                format!("{} stops as soon as it has started", self.name()),
+            )
             .with_hint(format!("see {}", self.folder.log().display())))
+        })
     }
 
-    pub(crate) async fn route(&self, request: &Request, call: Option<&Call>) -> Result<Route> {
-        if let Some(remote) = self.remote() {
-            let (channel, accepted) = Box::pin(remote.route(request)).await?;
-            return Ok(Route::Supervisor(channel, accepted));
-        }
-        loop {
-            if let Some(route) = self.offer(self.folder.reach(false).await?, request, call).await? {
-                return Ok(route);
+    pub(crate) fn route<'a>(
+        &'a self,
+        request: &'a Request,
+        call: Option<&'a Call>,
+    ) -> BoxFuture<'a, Result<Route>> {
+        Box::pin(async move {
+            if let Some(remote) = self.remote() {
+                let (channel, accepted) = Box::pin(remote.route(request)).await?;
+                return Ok(Route::Supervisor(channel, accepted));
             }
-        }
+            loop {
+                if let Some(route) = self.offer(self.folder.reach(false).await?, request, call).await? {
+                    return Ok(route);
+                }
+            }
+        })
     }
 
     /// `None` if the supervisor ended before it accepted. It has then done nothing, so trying again is safe.

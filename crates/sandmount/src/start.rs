@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::BoxFuture;
 use sandmount_spec::{Context, Error, ErrorKind, MountSpec, Name, Result, SandboxSpec};
 
 use crate::state::{Failure, Lease, Reach, Record};
@@ -23,26 +24,32 @@ pub(crate) enum Host {
 ///
 /// With `sweep`, one that was to go with a killed process is due too. Work that is nowhere else keeps
 /// any sandbox.
-pub(crate) async fn survivor(client: &Client, lease: &Arc<Lease>, sweep: bool) -> Result<Option<Record>> {
-    let record = lease.folder.record()?;
-    if let Some(record) = &record {
-        let stores = Stores::new(client, lease, record, None);
-        let is_due = record.has_expired() || (sweep && record.disposable);
-        if !is_due
-            || record.may_have_commits()
-            || record.spec.mounts.iter().any(|mount| stores.has_work(mount))
-        {
-            if sweep && lease.was_abandoned() {
-                // What stays, such as a frozen container, goes at its next start.
-                let _ = record.provider().and_then(|provider| provider.release(lease.folder.path()));
+pub(crate) fn survivor<'a>(
+    client: &'a Client,
+    lease: &'a Arc<Lease>,
+    sweep: bool,
+) -> BoxFuture<'a, Result<Option<Record>>> {
+    Box::pin(async move {
+        let record = lease.folder.record()?;
+        if let Some(record) = &record {
+            let stores = Stores::new(client, lease, record, None);
+            let is_due = record.has_expired() || (sweep && record.disposable);
+            if !is_due
+                || record.may_have_commits()
+                || record.spec.mounts.iter().any(|mount| stores.has_work(mount))
+            {
+                if sweep && lease.was_abandoned() {
+                    // What stays, such as a frozen container, goes at its next start.
+                    let _ = record.provider().and_then(|provider| provider.release(lease.folder.path()));
+                }
+                return Ok(Some(record.clone()));
             }
-            return Ok(Some(record.clone()));
+            // Nobody is asking. One that cannot go stays, and is listed as before.
+            let _ = sandbox_source::remove_owned(client, record, false).await;
         }
-        // Nobody is asking. One that cannot go stays, and is listed as before.
-        let _ = sandbox_source::remove_owned(client, record, false).await;
-    }
-    destroy(lease, record).await?;
-    Ok(None)
+        destroy(lease, record).await?;
+        Ok(None)
+    })
 }
 
 /// Removes a sandbox that has stopped, after those that it owns.
@@ -188,17 +195,19 @@ pub(crate) fn adopt(
     Ok(())
 }
 
-async fn launch(
-    client: &Client,
-    lease: &Arc<Lease>,
+fn launch<'a>(
+    client: &'a Client,
+    lease: &'a Arc<Lease>,
     record: Record,
     is_first: bool,
     host: Host,
-) -> Result<()> {
-    let host = if record.provider()?.runs_in_this_process() { Host::Here } else { host };
-    let start = Start { home: (*client.home).clone(), record, is_first, courier: None };
-    match host {
-        Host::Daemon => daemon::spawn(client.executable()?, lease.clone(), start).await,
-        Host::Here => supervisor::host(client.executable()?, lease.clone(), start).await.map(drop),
-    }
+) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        let host = if record.provider()?.runs_in_this_process() { Host::Here } else { host };
+        let start = Start { home: (*client.home).clone(), record, is_first, courier: None };
+        match host {
+            Host::Daemon => daemon::spawn(client.executable()?, lease.clone(), start).await,
+            Host::Here => supervisor::host(client.executable()?, lease.clone(), start).await.map(drop),
+        }
+    })
 }

@@ -1,5 +1,6 @@
 //! Sends the unsent writes of a sandbox that is not running, without starting it.
 
+use futures_util::future::BoxFuture;
 use sandmount_spec::{MountSpec, Result};
 
 use crate::Sandbox;
@@ -19,9 +20,11 @@ impl<'a> Stopped<'a> {
     }
 
     /// Flushes as for `ending`, and closes the mounts again. Any conflicts are on record afterwards.
-    pub(crate) async fn flush(&self, ending: Ending, mounts: &[MountSpec]) -> Result<()> {
-        let flushed = self.stores.flush_for(ending, mounts).await;
-        flushed.and(self.stores.close(mounts).await).and(self.save(self.record.clone()))
+    pub(crate) fn flush<'s>(&'s self, ending: Ending, mounts: &'s [MountSpec]) -> BoxFuture<'s, Result<()>> {
+        Box::pin(async move {
+            let flushed = self.stores.flush_for(ending, mounts).await;
+            flushed.and(self.stores.close(mounts).await).and(self.save(self.record.clone()))
+        })
     }
 
     /// Saves a record, with the conflicts that are still to be told.

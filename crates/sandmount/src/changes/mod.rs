@@ -9,6 +9,7 @@ mod patch;
 pub(crate) mod review;
 mod text;
 
+use futures_util::future::BoxFuture;
 use sandmount_spec::text::{counted, within_limit};
 use sandmount_spec::{Error, ErrorKind, Name, Result, SandboxPath};
 use schemars::JsonSchema;
@@ -118,19 +119,21 @@ impl Changes<'_> {
     }
 
     /// Here, no paths mean all.
-    pub(crate) async fn ask(&self, paths: &[SandboxPath], ask: Ask) -> Result<Diff> {
-        const MAX_PATHS: usize = 10_000;
-        within_limit("paths", paths.len(), MAX_PATHS)?;
-        match self.0.route(&Request::Review(paths.to_vec(), ask.clone()), None).await? {
-            Route::Supervisor(mut channel, _) => review::receive(&mut channel.reader).await,
-            Route::Stopped(lease, record) => {
-                let (stores, mounts) =
-                    (Stores::new(&self.0.client, &lease, &record, None), &record.spec.mounts);
-                let answer = review::answer(&stores, mounts, paths, ask).await;
-                let closed = stores.close(mounts).await;
-                answer.and_then(|diff| closed.map(|()| diff))
+    pub(crate) fn ask<'a>(&'a self, paths: &'a [SandboxPath], ask: Ask) -> BoxFuture<'a, Result<Diff>> {
+        Box::pin(async move {
+            const MAX_PATHS: usize = 10_000;
+            within_limit("paths", paths.len(), MAX_PATHS)?;
+            match self.0.route(&Request::Review(paths.to_vec(), ask.clone()), None).await? {
+                Route::Supervisor(mut channel, _) => review::receive(&mut channel.reader).await,
+                Route::Stopped(lease, record) => {
+                    let (stores, mounts) =
+                        (Stores::new(&self.0.client, &lease, &record, None), &record.spec.mounts);
+                    let answer = review::answer(&stores, mounts, paths, ask).await;
+                    let closed = stores.close(mounts).await;
+                    answer.and_then(|diff| closed.map(|()| diff))
+                }
             }
-        }
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
 use sandmount_providers::kubernetes::{GRACE_SECONDS, Object, Pod, Secret};
 use sandmount_spec::{Error, ErrorKind, MountInfo, MountStatus, Result, SandboxInfo, SandboxSpec, Status};
 use tokio::time::{Instant, timeout};
@@ -40,56 +41,61 @@ impl Remote<'_> {
     }
 
     /// With `sweep`, one that was to go with a killed process is due to go. So is one past its TTL.
-    pub(super) async fn look_at(&self, mut listed: Option<Listed>, sweep: bool) -> Result<Found> {
-        let (api, connections, began) = (self.api().await?, &self.cluster.connections, Instant::now());
-        loop {
-            if let Some(connection) = connections.get(self.name()) {
-                return Ok(Found::Online(connection));
+    pub(super) fn look_at(&self, mut listed: Option<Listed>, sweep: bool) -> BoxFuture<'_, Result<Found>> {
+        Box::pin(async move {
+            let (api, connections, began) = (self.api().await?, &self.cluster.connections, Instant::now());
+            loop {
+                if let Some(connection) = connections.get(self.name()) {
+                    return Ok(Found::Online(connection));
+                }
+                let (known, pod) = match listed.take() {
+                    Some((known, pod)) => (known, Some(pod)),
+                    None => (self.require().await?, None),
+                };
+                let lease = known.entry.lease().map(|(purpose, _)| purpose);
+                match (&known.entry.state, lease) {
+                    (State::InPod, None | Some(Purpose::Edit)) => {}
+                    (_, Some(_)) => return Ok(Found::Leased(known.into())),
+                    (State::Resting(work), None) if !is_due(&known, work, sweep)? => {
+                        return Ok(Found::Resting(known.clone().into(), work.clone()));
+                    }
+                    (_, None) if api.remove(&known.secret).await? => {
+                        return Err(self.sandbox.folder.not_found());
+                    }
+                    (_, None) => continue,
+                }
+                let pod = match pod {
+                    Some(pod) => pod,
+                    None => api.get::<Pod>(&known.secret.part_name()).await?,
+                };
+                match pod {
+                    // The entry was read before this pod was asked for.
+                    Some(pod) if pod.number() > known.entry.pods && began.elapsed() < PATIENCE => {}
+                    Some(pod) if pod.sidecar_is_running() && pod.is_overdue(PATIENCE) => {
+                        return Err(self.stuck(&pod));
+                    }
+                    Some(pod) if pod.sidecar_is_running() && pod.is_being_deleted() => {
+                        return Ok(Found::Stopping(known.into(), pod.into()));
+                    }
+                    Some(pod) if pod.sidecar_is_running() => {
+                        match connections.open(api, &known, pod.clone()).await {
+                            Ok((connection, _)) => connections.share(self.name(), connection),
+                            Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
+                            Err(error) if began.elapsed() > PATIENCE => {
+                                return Err(self.silent().with_cause(error));
+                            }
+                            // The kubelet takes a second to notice that a container has ended.
+                            Err(_) => drop(timeout(Duration::from_secs(1), api.watch(&pod).next()).await),
+                        }
+                    }
+                    _ if lease.is_some() => return Ok(Found::Leased(known.into())),
+                    pod => {
+                        let legacy = legacy_of(&known, pod.as_ref())?;
+                        self.settle(Some(known.clone()), &known.entry.key(), legacy, pod.as_ref()).await?;
+                    }
+                }
             }
-            let (known, pod) = match listed.take() {
-                Some((known, pod)) => (known, Some(pod)),
-                None => (self.require().await?, None),
-            };
-            let lease = known.entry.lease().map(|(purpose, _)| purpose);
-            match (&known.entry.state, lease) {
-                (State::InPod, None | Some(Purpose::Edit)) => {}
-                (_, Some(_)) => return Ok(Found::Leased(known.into())),
-                (State::Resting(work), None) if !is_due(&known, work, sweep)? => {
-                    return Ok(Found::Resting(known.clone().into(), work.clone()));
-                }
-                (_, None) if api.remove(&known.secret).await? => return Err(self.sandbox.folder.not_found()),
-                (_, None) => continue,
-            }
-            let pod = match pod {
-                Some(pod) => pod,
-                None => api.get::<Pod>(&known.secret.part_name()).await?,
-            };
-            match pod {
-                // The entry was read before this pod was asked for.
-                Some(pod) if pod.number() > known.entry.pods && began.elapsed() < PATIENCE => {}
-                Some(pod) if pod.sidecar_is_running() && pod.is_overdue(PATIENCE) => {
-                    return Err(self.stuck(&pod));
-                }
-                Some(pod) if pod.sidecar_is_running() && pod.is_being_deleted() => {
-                    return Ok(Found::Stopping(known.into(), pod.into()));
-                }
-                Some(pod) if pod.sidecar_is_running() => match connections
-                    .open(api, &known, pod.clone())
-                    .await
-                {
-                    Ok((connection, _)) => connections.share(self.name(), connection),
-                    Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
-                    Err(error) if began.elapsed() > PATIENCE => return Err(self.silent().with_cause(error)),
-                    // The kubelet takes a second to notice that a container has ended.
-                    Err(_) => drop(timeout(Duration::from_secs(1), api.watch(&pod).next()).await),
-                },
-                _ if lease.is_some() => return Ok(Found::Leased(known.into())),
-                pod => {
-                    let legacy = legacy_of(&known, pod.as_ref())?;
-                    self.settle(Some(known.clone()), &known.entry.key(), legacy, pod.as_ref()).await?;
-                }
-            }
-        }
+        })
     }
 
     /// Only a person can tell that its node is really down, and no longer writes to the claim.
@@ -181,35 +187,37 @@ impl Remote<'_> {
         self.describe(Some((Known::new(secret)?, pod)), sweep).await
     }
 
-    async fn describe(&self, mut listed: Option<Listed>, sweep: bool) -> Result<SandboxInfo> {
-        let mut has_visited = false;
-        loop {
-            let connection = match self.look_at(listed.take(), sweep).await? {
-                Found::Online(connection) => connection,
-                Found::Stopping(known, _) => return Ok(self.outline(&known, Status::Hibernating)),
-                Found::Leased(known) => return Ok(self.outline(&known, known.entry.status())),
-                Found::Resting(known, work) if !has_visited && needs_a_look(&known, &work)? => {
-                    // If that fails, the reason is on record, and is what the sandbox shows.
-                    let _ = self.visit(*known).await;
-                    has_visited = true;
-                    continue;
+    fn describe(&self, mut listed: Option<Listed>, sweep: bool) -> BoxFuture<'_, Result<SandboxInfo>> {
+        Box::pin(async move {
+            let mut has_visited = false;
+            loop {
+                let connection = match self.look_at(listed.take(), sweep).await? {
+                    Found::Online(connection) => connection,
+                    Found::Stopping(known, _) => return Ok(self.outline(&known, Status::Hibernating)),
+                    Found::Leased(known) => return Ok(self.outline(&known, known.entry.status())),
+                    Found::Resting(known, work) if !has_visited && needs_a_look(&known, &work)? => {
+                        // If that fails, the reason is on record, and is what the sandbox shows.
+                        let _ = self.visit(*known).await;
+                        has_visited = true;
+                        continue;
+                    }
+                    Found::Resting(known, _) => return Ok(self.outline(&known, Status::Hibernated)),
+                };
+                let ask = async {
+                    Result::<_>::Ok(match connection.ask(&Ask::Request(&Request::Info)).await? {
+                        Answer::Accepted(mut channel, _) => channel.reader.reply::<SandboxInfo>().await.ok(),
+                        Answer::Declined | Answer::Lost => None,
+                    })
+                };
+                match timeout(PATIENCE, ask).await.map_err(|_| self.silent())?? {
+                    Some(mut info) => {
+                        info.supervisor_pid = None;
+                        return Ok(info);
+                    }
+                    None => self.retire(&connection).await?,
                 }
-                Found::Resting(known, _) => return Ok(self.outline(&known, Status::Hibernated)),
-            };
-            let ask = async {
-                Result::<_>::Ok(match connection.ask(&Ask::Request(&Request::Info)).await? {
-                    Answer::Accepted(mut channel, _) => channel.reader.reply::<SandboxInfo>().await.ok(),
-                    Answer::Declined | Answer::Lost => None,
-                })
-            };
-            match timeout(PATIENCE, ask).await.map_err(|_| self.silent())?? {
-                Some(mut info) => {
-                    info.supervisor_pid = None;
-                    return Ok(info);
-                }
-                None => self.retire(&connection).await?,
             }
-        }
+        })
     }
 
     /// What its entry alone can tell.

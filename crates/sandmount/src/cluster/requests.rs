@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::BoxFuture;
 use sandmount_agent::{Call, Channel, Frame, gone};
 use sandmount_spec::{Error, ErrorKind, Result, SandboxPath};
 
@@ -106,14 +107,21 @@ impl Remote<'_> {
         channel.reader.reply().await
     }
 
-    pub(super) async fn open(&self, ask: &Ask<&Request>) -> Result<(Arc<Connection>, Channel, Accepted)> {
-        for _ in 0..=MAX_STARTS {
-            match self.reach(ask).await? {
-                Reached::Pod(connection, channel, accepted) => return Ok((connection, channel, accepted)),
-                Reached::Resting(known, _) => self.visit(*known).await?,
+    pub(super) fn open<'s>(
+        &'s self,
+        ask: &'s Ask<&'s Request>,
+    ) -> BoxFuture<'s, Result<(Arc<Connection>, Channel, Accepted)>> {
+        Box::pin(async move {
+            for _ in 0..=MAX_STARTS {
+                match self.reach(ask).await? {
+                    Reached::Pod(connection, channel, accepted) => {
+                        return Ok((connection, channel, accepted));
+                    }
+                    Reached::Resting(known, _) => self.visit(*known).await?,
+                }
             }
-        }
-        Err(self.restless())
+            Err(self.restless())
+        })
     }
 
     fn restless(&self) -> Error {

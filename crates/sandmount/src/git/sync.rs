@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read, Seek};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use sandmount_spec::text::within_limit;
 use sandmount_spec::{Command, Context, Error, ErrorKind, Result};
 use schemars::JsonSchema;
@@ -106,31 +107,33 @@ impl<'a> Homeward<'a> {
         Synced { branch: self.checkout.target.clone(), ..Synced::default() }
     }
 
-    pub(crate) async fn bring_commits(&self) -> Result<Synced> {
-        let (survey, mut synced) = (self.survey().await?, self.nothing());
-        let Some(tip) = &survey.tip else { return Ok(synced) };
-        let repository = &Repository::open(&self.checkout.location).await?;
-        self.fetch(repository, &[tip], &survey.home).await?;
+    pub(crate) fn bring_commits(&self) -> BoxFuture<'_, Result<Synced>> {
+        Box::pin(async move {
+            let (survey, mut synced) = (self.survey().await?, self.nothing());
+            let Some(tip) = &survey.tip else { return Ok(synced) };
+            let repository = &Repository::open(&self.checkout.location).await?;
+            self.fetch(repository, &[tip], &survey.home).await?;
 
-        let landing = Landing { checkout: self.checkout, repository };
-        let turn = repository.lock().await?;
-        repository.pin(tip).await?;
-        let landed = match landing.land(tip, survey.replaced.as_deref()).await {
-            Ok(before) => landing.tidy(&survey.home, tip).await.map(|()| Ok(before))?,
-            Err(reason) => Err((reason, landing.park(&self.checkout.own_branch, tip).await?)),
-        };
-        repository.unpin(tip).await?;
-        drop(turn);
+            let landing = Landing { checkout: self.checkout, repository };
+            let turn = repository.lock().await?;
+            repository.pin(tip).await?;
+            let landed = match landing.land(tip, survey.replaced.as_deref()).await {
+                Ok(before) => landing.tidy(&survey.home, tip).await.map(|()| Ok(before))?,
+                Err(reason) => Err((reason, landing.park(&self.checkout.own_branch, tip).await?)),
+            };
+            repository.unpin(tip).await?;
+            drop(turn);
 
-        self.mark(if landed.is_ok() { "landed" } else { "saved" }, &[tip]).await?;
-        let before = landed.map_err(|(reason, branch)| self.did_not_land(reason, &branch))?;
-        let known: Vec<_> = before.iter().chain(&self.checkout.base).map(String::as_str).collect();
-        synced.commits = list(repository, tip, &known).await?;
-        if let Some(first) = synced.commits.first() {
-            let parent = repository.commit(&format!("{}^", first.id)).await?;
-            synced.warnings = omissions::coming_home(repository, parent.as_deref(), tip).await?;
-        }
-        Ok(synced)
+            self.mark(if landed.is_ok() { "landed" } else { "saved" }, &[tip]).await?;
+            let before = landed.map_err(|(reason, branch)| self.did_not_land(reason, &branch))?;
+            let known: Vec<_> = before.iter().chain(&self.checkout.base).map(String::as_str).collect();
+            synced.commits = list(repository, tip, &known).await?;
+            if let Some(first) = synced.commits.first() {
+                let parent = repository.commit(&format!("{}^", first.id)).await?;
+                synced.warnings = omissions::coming_home(repository, parent.as_deref(), tip).await?;
+            }
+            Ok(synced)
+        })
     }
 
     fn did_not_land(&self, reason: Error, branch: &str) -> Error {
@@ -143,40 +146,43 @@ impl<'a> Homeward<'a> {
     }
 
     /// Puts uncommitted work, other branches and stashes on branches of their own.
-    pub(crate) async fn save_leftovers(&self, synced: &mut Synced) -> Result<()> {
-        let listing =
-            self.run(self.checkout.step(
-                "leftovers",
-                inside::mount_patterns(&self.checkout.worktree, &self.record.spec.mounts),
-            ))
-            .await?;
-        let lines = listing.lines().filter_map(|line| line.split_once(' '));
-        let leftovers = lines.map(|(id, name)| Ok((inside::id(id)?, name))).collect::<Result<Vec<_>>>()?;
-        if leftovers.is_empty() {
-            return Ok(());
-        }
-        within_limit("branches and stashes to save", leftovers.len(), MAX_LEFTOVERS)?;
-        let ids: Vec<_> = leftovers.iter().map(|(id, _)| id).collect();
-        let repository = &Repository::open(&self.checkout.location).await?;
-        let landing = Landing { checkout: self.checkout, repository };
-        self.fetch(repository, &ids, &self.survey().await?.home).await?;
-        let turn = repository.lock().await?;
-        for (id, name) in &leftovers {
-            let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
-            let name: String = name.chars().take(80).map(plain).collect();
-            let branch = landing.park(&format!("{}-{name}", self.checkout.own_branch), id).await?;
-            let what = match name.as_str() {
-                "uncommitted" => "uncommitted work".to_owned(),
-                "stash" => "a stash".to_owned(),
-                "detached" => "work on a detached HEAD".to_owned(),
-                _ => format!("the sandbox's branch {name}"),
-            };
-            synced.saved.push(SavedWork { branch, what });
-            let parent = repository.commit(&format!("{id}^")).await?;
-            synced.warnings.extend(omissions::coming_home(repository, parent.as_deref(), id).await?);
-        }
-        drop(turn);
-        self.mark("saved", &ids).await
+    pub(crate) fn save_leftovers<'s>(&'s self, synced: &'s mut Synced) -> BoxFuture<'s, Result<()>> {
+        Box::pin(async move {
+            let listing = self
+                .run(self.checkout.step(
+                    "leftovers",
+                    inside::mount_patterns(&self.checkout.worktree, &self.record.spec.mounts),
+                ))
+                .await?;
+            let lines = listing.lines().filter_map(|line| line.split_once(' '));
+            let leftovers =
+                lines.map(|(id, name)| Ok((inside::id(id)?, name))).collect::<Result<Vec<_>>>()?;
+            if leftovers.is_empty() {
+                return Ok(());
+            }
+            within_limit("branches and stashes to save", leftovers.len(), MAX_LEFTOVERS)?;
+            let ids: Vec<_> = leftovers.iter().map(|(id, _)| id).collect();
+            let repository = &Repository::open(&self.checkout.location).await?;
+            let landing = Landing { checkout: self.checkout, repository };
+            self.fetch(repository, &ids, &self.survey().await?.home).await?;
+            let turn = repository.lock().await?;
+            for (id, name) in &leftovers {
+                let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
+                let name: String = name.chars().take(80).map(plain).collect();
+                let branch = landing.park(&format!("{}-{name}", self.checkout.own_branch), id).await?;
+                let what = match name.as_str() {
+                    "uncommitted" => "uncommitted work".to_owned(),
+                    "stash" => "a stash".to_owned(),
+                    "detached" => "work on a detached HEAD".to_owned(),
+                    _ => format!("the sandbox's branch {name}"),
+                };
+                synced.saved.push(SavedWork { branch, what });
+                let parent = repository.commit(&format!("{id}^")).await?;
+                synced.warnings.extend(omissions::coming_home(repository, parent.as_deref(), id).await?);
+            }
+            drop(turn);
+            self.mark("saved", &ids).await
+        })
     }
 
     async fn run(&self, step: Command) -> Result<String> {

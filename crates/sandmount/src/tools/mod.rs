@@ -31,7 +31,7 @@ const MAX_TEXT_LEN: usize = 48_000;
 /// What a tool fills with content, which leaves room for its notes.
 const PAGE_LEN: usize = 40_000;
 
-const TOOLS: [Entry; 16] = [
+static TOOLS: [Entry; 16] = [
     Entry::of::<commands::ExecuteCommand>(),
     Entry::of::<commands::GetProcessOutput>(),
     Entry::of::<commands::KillProcess>(),
@@ -150,7 +150,7 @@ impl Tools<'_> {
     /// Runs the call that a model made. It is an error only if there is no such tool or sandbox.
     pub async fn call(&self, name: &str, arguments: Value) -> Result<ToolResult> {
         let Some(entry) = TOOLS.iter().find(|entry| entry.name == name) else {
-            let typo = unknown("tool", name, &TOOLS.map(|entry| entry.name));
+            let typo = unknown("tool", name, &TOOLS.each_ref().map(|entry| entry.name));
             return Err(Error::new(ErrorKind::NotFound, typo.message()).with_hint(typo.hint().unwrap_or("")));
         };
         let arguments = if arguments.is_null() { Value::Object(Map::new()) } else { arguments };
