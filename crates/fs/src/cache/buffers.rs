@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use super::BLOCK;
 
-const MAX_SPARE: usize = 16;
+/// As many as may be fetched ahead, since they come and go in bursts.
+const MAX_SPARE: usize = 64;
 
 type Spare = Mutex<Vec<Vec<u8>>>;
 

@@ -2,7 +2,8 @@
 //!
 //! A block is a file that ends with its checksum, so a half-written one is merely missing and readers
 //! need no lock. Writing is done behind the reader's back, at the lowest priority, and is skipped when
-//! it falls behind: the cache must never cost more than it saves.
+//! it falls behind: the cache must never cost more than it saves. An object that comes faster than it can
+//! be written is given up altogether, as it is quicker to fetch again.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, IoSlice, Write};
@@ -13,10 +14,10 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use hashlink::LinkedHashMap;
+use hashlink::{LinkedHashMap, LinkedHashSet};
 use parking_lot::{Condvar, Mutex};
 
-use super::BlockId;
+use super::{BLOCK, BlockId, ObjectId};
 
 /// A later format gets a folder of its own.
 const FORMAT_DIR: &str = "blocks-1";
@@ -27,6 +28,7 @@ const MIN_CHARGE: u64 = 32 << 10;
 const CHECKSUM_LEN: usize = 4;
 const MAX_QUEUED: u64 = 32 << 20;
 const MAX_BATCH: usize = 32;
+const MAX_GIVEN_UP: usize = 16;
 /// The cache leaves this much of the disk to spools and everyone else.
 const DISK_RESERVE: u64 = 256 << 20;
 /// A hit renews a block's age only if it is older than this.
@@ -44,6 +46,18 @@ struct Queue {
     blocks: LinkedHashMap<BlockId, Bytes>,
     bytes: u64,
     has_writer: bool,
+    given_up: LinkedHashSet<ObjectId>,
+}
+
+impl Queue {
+    fn give_up(&mut self, object: ObjectId) {
+        self.blocks.retain(|id, _| id.0 != object);
+        self.bytes = self.blocks.values().map(|bytes| bytes.len() as u64).sum();
+        self.given_up.insert(object);
+        if self.given_up.len() > MAX_GIVEN_UP {
+            self.given_up.pop_front();
+        }
+    }
 }
 
 impl Cache {
@@ -71,7 +85,13 @@ impl Cache {
     pub(super) fn offer(self: &Arc<Self>, id: BlockId, bytes: Bytes) {
         let mut queue = self.queue.lock();
         let len = bytes.len() as u64;
-        if queue.bytes + len > MAX_QUEUED || charge(len) > self.limit || queue.blocks.contains_key(&id) {
+        if charge(len) > self.limit || queue.blocks.contains_key(&id) || queue.given_up.contains(&id.0) {
+            return;
+        }
+        if queue.bytes + len > MAX_QUEUED {
+            if id.1 >= MAX_QUEUED / BLOCK {
+                queue.give_up(id.0);
+            }
             return;
         }
         queue.bytes += len;
