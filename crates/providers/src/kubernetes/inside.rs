@@ -63,10 +63,16 @@ pub fn check_is_static() -> Result<()> {
     .with_hint("build its image from deploy/Containerfile"))
 }
 
-/// Puts the agent where the workload's container will look for it.
+/// Puts the agent where the workload's container will look for it, or waits for whoever is doing so.
 pub fn install() -> Result<()> {
     check_is_static()?;
-    Kit::of(&env::current_exe()?)?.copy_to(KIT.as_ref()).context("cannot copy the agent")
+    let turn = fs::File::open(KIT).and_then(|folder| folder.lock().map(|()| folder));
+    let (_turn, kit) =
+        (turn.context("cannot lock the agent's folder")?, Kit::of_static(&env::current_exe()?));
+    if kit.files().all(|(name, _)| Path::new(KIT).join(name).exists()) {
+        return Ok(());
+    }
+    kit.copy_to(KIT.as_ref()).context("cannot copy the agent")
 }
 
 pub(super) async fn start(boot: Boot<'_>) -> Result<Box<dyn Machine>> {

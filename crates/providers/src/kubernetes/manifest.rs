@@ -89,6 +89,7 @@ fn sidecar(plan: &Plan<'_>, image: &str) -> Value {
         ],
     });
     if plan.workload.is_some() {
+        container["args"] = json!([inside::INSTALL]);
         // The kubelet starts the next container once this has returned. An init container would do the same
         // a second later, when the kubelet next looks.
         container["lifecycle"] =

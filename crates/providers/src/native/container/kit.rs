@@ -26,6 +26,10 @@ impl Kit {
         Ok(Self::from_listing(executable, &String::from_utf8_lossy(&listed.stdout)))
     }
 
+    pub fn of_static(executable: &Path) -> Self {
+        Self::from_listing(executable, "")
+    }
+
     /// A line is `NAME => PATH (ADDRESS)` or `PATH (ADDRESS)`, as from `ldd`.
     fn from_listing(executable: &Path, listing: &str) -> Self {
         let library = |line: &str| {

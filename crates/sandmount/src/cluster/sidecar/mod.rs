@@ -60,6 +60,10 @@ pub(crate) fn main() -> Result<()> {
     let number = env::args().nth(2).and_then(|number| number.parse().ok());
     let number = number.ok_or_else(|| Error::invalid("a sidecar needs the number of its pod"))?;
     inside::check_is_static()?;
+    if env::args().nth(3).is_some_and(|word| word == inside::INSTALL) {
+        // The hook that does the same takes a while to start. It tells of any failure.
+        std::thread::spawn(inside::install);
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(run(number));
     runtime.shutdown_background();
