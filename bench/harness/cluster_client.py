@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import os
-import random
 import re
 import statistics
 import time
@@ -18,7 +17,7 @@ from typing import Any
 from release import KINDS, Release, run, wait_for
 from sandmount import Sandbox
 
-STARTS = 7
+STARTS = 15
 COMMANDS = 30
 COUNTS = (5, 50)
 IDLE_SECONDS = 6
@@ -57,8 +56,9 @@ def latencies(release: Release) -> dict[str, dict[str, float]]:
     starts: dict[str, list[float]] = {name: [] for name in starters}
     for number in range(STARTS):
         for name, start in starters.items():
-            # The kubelet looks at its containers once a second, and nobody is to fall in step with it.
-            time.sleep(random.random())
+            # A start ends when the kubelet looks at its containers, which it does once a second. So each
+            # contender begins at moments that are spread evenly over that second.
+            time.sleep(number / STARTS)
             starts[name].append(seconds(start, f"{name}-{number}"))
 
     runners: dict[str, Callable[[], object]] = {
