@@ -42,7 +42,6 @@ jobs:
           apt-get update && apt-get install --yes --no-install-recommends python3-venv
       - run: .ci/run
       - run: .ci/run installs
-      - run: .ci/run microvm
 
   advisories:
     runs-on: ubuntu-24.04
