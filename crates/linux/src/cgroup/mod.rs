@@ -280,7 +280,9 @@ impl Group {
             }
             !is_busy
         });
-        result.with_context(|| format!("cannot remove {}", self.dir.display()))
+        result.map_err(|error| {
+            Error::new(ErrorKind::Unavailable, format!("cannot remove {}", self.dir.display())).with_cause(error)
+        })
     }
 }
 
