@@ -55,9 +55,10 @@ fn a_shell_has_a_terminal_that_resizes_and_takes_ctrl_c() {
         let mut terminal = Terminal::run(&host, &["shell", &name]);
         terminal.type_in("stty size; tty\n");
         terminal.expect("30 100\r\n/dev/pts/0");
+        terminal.type_in("echo looping$((1+1)); until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo resized$((1+1))\n");
+        // A shell that is about to read a line sets the size that it last saw.
+        terminal.expect("looping2");
         resize(&terminal.master, 40, 120);
-        terminal
-            .type_in("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo resized$((1+1))\n");
         terminal.expect("resized2");
         terminal.type_in("sh -c 'trap \"echo caught$((2+1)); exit\" INT; echo waiting$((1+1)); while :; do sleep 0.05; done'\n");
         terminal.expect("waiting2");
