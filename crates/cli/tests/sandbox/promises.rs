@@ -37,6 +37,7 @@ const PROMISES: &[(&str, &[&str])] = &[
         &[
             "sandbox/conformance/isolation a_read_only_bucket_holds_and_its_keys_are_out_of_reach",
             "sandbox/native state_is_private_and_works_under_a_long_path",
+            "sandbox/providers/rented/mounts keys_are_kept_from_the_workload_and_from_the_disk_and_the_executable_is_sent_once",
             "stores/safety the_keys_are_in_no_environment_file_or_process",
         ],
     ),
