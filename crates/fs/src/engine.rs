@@ -181,7 +181,12 @@ impl Fs {
 
     /// Whether it must hear of every open, even if it is read-only.
     pub fn needs_opens(&self) -> bool {
-        !self.options.read_only || self.remote.nature().local
+        !self.options.read_only || self.checks_opens()
+    }
+
+    /// Whether opening a file that has been replaced fails with ESTALE, however fresh its name is.
+    pub fn checks_opens(&self) -> bool {
+        self.remote.nature().local
     }
 
     pub fn activity(&self) -> MountActivity {

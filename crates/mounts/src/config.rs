@@ -15,6 +15,8 @@ pub struct Config {
     /// In bytes, for each mount. A file must fit in it to be written.
     pub spool_limit: u64,
     pub ids: Ids,
+    /// The workload is on another kernel, whose requests this one passes on.
+    pub is_relayed: bool,
 }
 
 impl Config {

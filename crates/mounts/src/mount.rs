@@ -24,6 +24,8 @@ pub(crate) struct Mount {
     pub(crate) fs: Arc<Fs>,
     /// For a mount of one file, that file's name in the filesystem's root.
     file: Option<String>,
+    /// How long the kernel may keep a name.
+    name_life: Duration,
     connection: Mutex<Option<Arc<Connection>>>,
 }
 
@@ -70,7 +72,10 @@ impl Mount {
             owner: config.ids.default_owner(),
         };
         let fs = Fs::open(store, scope(&spec), options).await?;
-        Ok(Self { spec, fs, file, connection: Mutex::new(None) })
+        // A guest answers ESTALE by looking the name up again, and this kernel would give it the old inode.
+        let name_life =
+            if config.is_relayed && fs.checks_opens() { Duration::ZERO } else { fs.options().refresh };
+        Ok(Self { spec, fs, file, name_life, connection: Mutex::new(None) })
     }
 
     /// Takes the keys of `spec` if that is all that differs, and says whether it was.
@@ -91,7 +96,8 @@ impl Mount {
     pub(crate) async fn serve(&self, device: OwnedFd, ids: Ids) -> Result<()> {
         self.disconnect().await;
         self.fs.forget_all();
-        let connection = Connection::start(self.fs.clone(), self.file.clone(), device, ids).await?;
+        let connection =
+            Connection::start(self.fs.clone(), self.file.clone(), device, ids, self.name_life).await?;
         *self.connection.lock() = Some(Arc::new(connection));
         Ok(())
     }

@@ -82,6 +82,11 @@ pub trait Provider: Send + Sync {
         false
     }
 
+    /// Whether the workload reaches its mounts through a second kernel, which caches names of its own.
+    fn relays_mounts(&self) -> bool {
+        false
+    }
+
     /// Starts a machine with no mounts, on the files that `boot.dir` has from before, if any.
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>>;
 

@@ -281,7 +281,8 @@ impl Group {
             !is_busy
         });
         result.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, format!("cannot remove {}", self.dir.display())).with_cause(error)
+            Error::new(ErrorKind::Unavailable, format!("cannot remove {}", self.dir.display()))
+                .with_cause(error)
         })
     }
 }

@@ -52,13 +52,13 @@ async fn make_empty_file(fs: &Arc<Fs>, dir: Ino, name: &OsStr, mode: u16, owner:
 }
 
 impl Adapter {
-    pub(super) fn new(requests: Arc<Requests>, fs: &Fs, root: Root, ids: Ids) -> Self {
+    pub(super) fn new(requests: Arc<Requests>, fs: &Fs, root: Root, ids: Ids, name_life: Duration) -> Self {
         let options = fs.options();
         Self {
             requests,
             answers: Answers {
                 ids,
-                name_life: options.refresh,
+                name_life,
                 attr_life: if root.is_file() { Duration::ZERO } else { options.refresh.max(MIN_ATTR_LIFE) },
             },
             read_only: options.read_only,
@@ -448,7 +448,7 @@ impl Filesystem for Adapter {
                         next as u64,
                         name,
                         &answers.attr_life,
-                        &life,
+                        &life.min(answers.name_life),
                         &attr,
                         GENERATION,
                     )

@@ -24,6 +24,7 @@ impl Answers {
     pub(super) fn entry(self, reply: ReplyEntry, found: Result<(Attr, Duration)>) {
         match found {
             Ok((attr, life)) => {
+                let life = life.min(self.name_life);
                 reply.entry_with_ttls(&self.attr_life, &life, &convert::attr(&attr, self.ids), GENERATION)
             }
             Err(error) => reply.error(errno(error)),

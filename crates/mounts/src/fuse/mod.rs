@@ -55,7 +55,13 @@ struct Requests {
 }
 
 impl Connection {
-    pub(crate) async fn start(fs: Arc<Fs>, file: Option<String>, device: OwnedFd, ids: Ids) -> Result<Self> {
+    pub(crate) async fn start(
+        fs: Arc<Fs>,
+        file: Option<String>,
+        device: OwnedFd,
+        ids: Ids,
+        name_life: Duration,
+    ) -> Result<Self> {
         let is_file = file.is_some();
         let requests = Arc::new(Requests {
             fs: Mutex::new(Some(fs.clone())),
@@ -63,7 +69,7 @@ impl Connection {
             waiting: TaskTracker::new(),
             ended: CancellationToken::new(),
         });
-        let adapter = Adapter::new(requests.clone(), &fs, Root::new(file), ids);
+        let adapter = Adapter::new(requests.clone(), &fs, Root::new(file), ids, name_life);
         let (started, notifier) = oneshot::channel();
         // The thread ends, and closes the device, when the kernel lets go of the mount.
         let serve = move || match Session::from_fd(adapter, device, SessionACL::All, fuser::Config::default())

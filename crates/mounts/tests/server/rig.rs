@@ -44,6 +44,7 @@ impl Rig {
             cache_limit: Config::DEFAULT_CACHE_LIMIT,
             spool_limit: Config::DEFAULT_SPOOL_LIMIT,
             ids: Ids { uid: 0, gid: 0, map: IdMap::Single },
+            is_relayed: false,
         });
         Some(Self { server, runtime: runtime::Builder::new_current_thread().build().unwrap(), home })
     }

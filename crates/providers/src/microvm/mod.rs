@@ -85,6 +85,10 @@ impl Provider for MicroVm {
         Choices::from_env().checks(is_asked).await
     }
 
+    fn relays_mounts(&self) -> bool {
+        true
+    }
+
     async fn start(&self, boot: Boot<'_>) -> Result<Box<dyn Machine>> {
         Ok(Box::new(machine::VmMachine::start(boot).await?))
     }

@@ -52,6 +52,7 @@ impl Stores {
             },
             spool_limit: Config::DEFAULT_SPOOL_LIMIT,
             ids: Ids { uid, gid, map },
+            is_relayed: record.provider().is_ok_and(|provider| provider.relays_mounts()),
         });
         let rented =
             |provider| Arc::new(RentedStores::new(client, provider, lease.folder.path().into(), record));

@@ -120,6 +120,10 @@ fn a_writable_folder_that_hides_paths_is_otherwise_the_hosts_own() {
         host.write("w/e/f", "the host's\n");
         host.write("w/late", "too\n");
         assert_eq!(host.exec(&name, "cat /w/e/f /w/late").ok(), "the host's\ntoo\n");
+        for round in 0..5 {
+            host.write("w/e/f", format!("edit {round}"));
+            assert_eq!(host.exec(&name, "cat /w/e/f").ok(), format!("edit {round}"));
+        }
     }
 }
 

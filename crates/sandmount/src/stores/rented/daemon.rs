@@ -76,6 +76,7 @@ pub(crate) fn main() -> Result<()> {
             cache_limit: CACHE_LIMIT,
             spool_limit: Config::DEFAULT_SPOOL_LIMIT,
             ids: Ids { uid, gid, map: IdMap::Shifted { base: 0, count: u32::MAX } },
+            is_relayed: false,
         }),
         placements: Arc::new(Mutex::new(Placements::new(&folder)?)),
         open: Mutex::default(),
