@@ -52,6 +52,14 @@ jobs:
       - run: |
           "$(python3 scripts/tools.py cargo-deny)/cargo-deny" --workspace --locked check advisories
 
+  image:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - run: docker build --file deploy/Containerfile --tag sandmount . && docker run --rm sandmount --version
+
   executable:
     if: github.ref_type == 'tag'
     strategy:
@@ -73,7 +81,7 @@ jobs:
           path: target/release/sandmount
 
   release:
-    needs: [test, advisories, executable]
+    needs: [test, advisories, image, executable]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
