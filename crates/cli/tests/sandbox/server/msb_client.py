@@ -7,7 +7,7 @@ import uuid
 from microsandbox import NodeSandbox, PythonSandbox  # type: ignore[import-not-found]
 
 URL = os.environ["MSB_SERVER_URL"]
-# The client names a sandbox after this. One name in 43 would be all digits, which the server takes for a date.
+# The client names a sandbox after this. One name in 43 is all digits, which the server takes for a date.
 uuid.uuid4 = lambda: uuid.UUID("1f3a9c0e-0000-4000-8000-000000000000")
 
 
