@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{Bucket, FileServer, Server, Share, on_path};
+use rustix::process::Signal;
+
+use crate::{Bucket, FileServer, Share, on_path};
 
 pub(crate) type Keys = Vec<(&'static str, String)>;
 
@@ -15,7 +17,7 @@ pub struct Backend {
     pub wrong_keys: (Keys, &'static str),
     /// A root that does not exist, and the cause that the failure must name.
     pub missing_source: (String, &'static str),
-    /// Kills the server and starts it again, if it is this test's own.
+    /// Ends the server and starts it again. A stand-in only forgets its tokens.
     pub restart: Box<dyn Fn()>,
     /// Gives other keys that work, and revokes the first if the server can.
     pub rotate: Box<dyn Fn() -> Keys>,
@@ -35,7 +37,7 @@ impl Backend {
     }
 
     pub fn minio() -> Option<Self> {
-        let bucket = Bucket::new(Server::Minio)?;
+        let (bucket, server) = Bucket::on_own_minio()?;
         let credentials = |bucket: &Bucket| -> Keys {
             bucket.mount_keys().into_iter().filter(|(name, _)| *name != "endpoint").collect()
         };
@@ -47,7 +49,7 @@ impl Backend {
             keys,
             wrong_keys: (vec![("secret_access_key", "wrong".into())], "secret"),
             missing_source: ("s3://no-such-bucket".into(), "no-such-bucket"),
-            restart: Box::new(|| ()),
+            restart: Box::new(move || server.restart(Signal::KILL)),
             rotate: Box::new(move || credentials(&bucket.with_temporary_keys())),
         })
     }

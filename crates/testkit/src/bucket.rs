@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::process::Restartable;
 use crate::s3_client::{Client, Reply};
-use crate::s3_servers::LIMITED;
+use crate::s3_servers::{LIMITED, own_minio};
 use crate::signing::Pairs;
 use crate::{Credentials, Server};
 
@@ -41,6 +42,13 @@ impl Bucket {
         Self::new(Server::Minio)
     }
 
+    pub(crate) fn on_own_minio() -> Option<(Self, Restartable)> {
+        let (admin, server) = own_minio()?;
+        let bucket = Self::of(admin, Server::Minio, "test");
+        bucket.send("PUT", "", &[], &[], b"").ok();
+        Some((bucket, server))
+    }
+
     /// An empty bucket on each server.
     pub fn on_each_server() -> impl Iterator<Item = Self> {
         Server::ALL.into_iter().filter_map(Self::new)
@@ -58,10 +66,23 @@ impl Bucket {
         Self { credentials: self.admin.assume_role(policy), ..self.clone() }
     }
 
+    /// Lets anyone list and read it.
+    pub fn make_public(&self) {
+        let policy = format!(
+            r#"{{"Version": "2012-10-17", "Statement": [{{"Effect": "Allow", "Principal": "*",
+                "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::{0}", "arn:aws:s3:::{0}/*"]}}]}}"#,
+            self.name
+        );
+        self.send("PUT", "", &[("policy", "")], &[], policy.as_bytes()).ok();
+    }
+
     fn named(server: Server, name: &str) -> Option<Self> {
-        let admin = &server.running()?.admin;
+        Some(Self::of(&server.running()?.admin, server, name))
+    }
+
+    fn of(admin: &'static Client, server: Server, name: &str) -> Self {
         let endpoint = crate::process::endpoint(admin.port);
-        Some(Self { name: name.to_owned(), endpoint, credentials: admin.credentials.clone(), server, admin })
+        Self { name: name.to_owned(), endpoint, credentials: admin.credentials.clone(), server, admin }
     }
 
     pub(crate) fn port(&self) -> u16 {

@@ -6,8 +6,11 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{LazyLock, Mutex};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
 
 use crate::wait_for;
 
@@ -56,6 +59,29 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         // This closes the pipe first.
         let _ = self.watcher.wait();
+    }
+}
+
+/// A server of one test's own, whose files outlast it.
+pub(crate) struct Restartable {
+    daemon: Mutex<Daemon>,
+    start: Box<dyn Fn(&Path) -> Daemon>,
+    data: TempDir,
+}
+
+impl Restartable {
+    /// `start` gets the folder for those files, and returns once the server is ready.
+    pub(crate) fn new(start: impl Fn(&Path) -> Daemon + 'static) -> Self {
+        let data = TempDir::with_prefix_in("sandmount-data-", scratch()).unwrap();
+        Self { daemon: start(data.path()).into(), start: Box::new(start), data }
+    }
+
+    pub(crate) fn restart(&self, signal: Signal) {
+        let mut daemon = self.daemon.lock().unwrap();
+        let pid = fs::read_to_string(daemon.folder.join("pid")).unwrap().trim().parse().unwrap();
+        kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+        wait_for("the server to end", || daemon.folder.join("ended").exists().then_some(()));
+        *daemon = (self.start)(self.data.path());
     }
 }
 

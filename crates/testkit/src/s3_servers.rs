@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use crate::process::Restartable;
 use crate::s3_client::Client;
 use crate::signing::REGION;
 use crate::{Credentials, Daemon, free_port, tool};
@@ -61,10 +62,22 @@ fn wait_until_usable(daemon: &Daemon, admin: &Client, bucket: &str) {
     daemon.wait_until(|| succeeds(&format!("{bucket}/ready"), &[0; 4096]));
 }
 
-fn minio(program: &Path, admin: Client) -> Running {
-    let daemon = Daemon::start(program, |folder, command| {
+/// A MinIO that no other test uses.
+pub(crate) fn own_minio() -> Option<(&'static Client, Restartable)> {
+    let program = tool("minio")?;
+    let admin = &*Box::leak(Box::new(Client::new(free_port(), Credentials::random())));
+    let server = Restartable::new(move |data| {
+        let daemon = start_minio(&program, admin, data);
+        wait_until_usable(&daemon, admin, &format!("probe-{}", fastrand::u32(..)));
+        daemon
+    });
+    Some((admin, server))
+}
+
+fn start_minio(program: &Path, admin: &Client, data: &Path) -> Daemon {
+    Daemon::start(program, |_, command| {
         command.args(["server", "--quiet", "--address", &format!("127.0.0.1:{}", admin.port)]);
-        command.arg(folder.join("data")).envs([
+        command.arg(data).envs([
             ("MINIO_ROOT_USER", admin.credentials.access_key_id.as_str()),
             ("MINIO_ROOT_PASSWORD", &admin.credentials.secret_access_key),
             ("MINIO_SITE_REGION", REGION),
@@ -75,7 +88,11 @@ fn minio(program: &Path, admin: Client) -> Running {
             // By default it queues all but a few requests on a small machine.
             ("MINIO_API_REQUESTS_MAX", "1000"),
         ]);
-    });
+    })
+}
+
+fn minio(program: &Path, admin: Client) -> Running {
+    let daemon = start_minio(program, &admin, Path::new("data"));
     wait_until_usable(&daemon, &admin, LIMITED.0);
     let (bucket, prefix) = LIMITED;
     let limited = admin.assume_role(&format!(

@@ -8,7 +8,6 @@ use sandmount::SandboxSpec;
 use sandmount_testkit::wait_for;
 
 use crate::common::{Host, Ran, processes_with};
-use crate::conformance::assert_attempts;
 
 /// Starts a command that waits, and gives its folder in the host's `/proc`.
 fn waiting_process(host: &Host, name: &str) -> String {
@@ -23,16 +22,6 @@ fn the_host_sees_the_workload_as_its_caller_or_as_an_id_that_nobody_has() {
         let status = fs::read_to_string(waiting_process(&host, &host.create(&[])) + "/status").unwrap();
         let id = if host.uid == 0 { 1_879_048_192 } else { host.uid };
         assert!(status.contains(&format!("Uid:\t{id}\t{id}\t{id}\t{id}\n")), "{status}");
-    }
-}
-
-#[test]
-fn the_workloads_user_namespace_owns_none_of_its_others() {
-    // The kernel names a namespace's owner only to a process that is in that owner, or above it.
-    let owner = |kind| format!("c(libc.ioctl(os.open('/proc/self/ns/{kind}', os.O_RDONLY), 0xb701))");
-    let lines = ["ipc", "mnt", "net", "pid", "uts"].map(owner);
-    for host in Host::both() {
-        assert_attempts(&host, &host.create(&[]), &lines.each_ref().map(|line| (&**line, "EPERM")));
     }
 }
 
@@ -80,44 +69,6 @@ fn a_setuid_program_gives_nothing_and_every_mount_is_nosuid() {
         let is_nosuid = |line: &str| line.split(' ').nth(5).unwrap().split(',').any(|flag| flag == "nosuid");
         assert!(table.contains(" /staged ") && table.lines().all(is_nosuid), "{table}");
     }
-}
-
-#[test]
-fn the_filter_refuses_the_kernels_risky_interfaces() {
-    let numbers = if cfg!(target_arch = "x86_64") {
-        [321, 298, 323, 248, 249, 250]
-    } else {
-        [280, 241, 282, 217, 218, 219]
-    };
-    let [bpf, perf_event_open, userfaultfd, add_key, request_key, keyctl] = numbers;
-    // With these arguments, the kernel itself would do nothing and give another error.
-    let call = |number: u32| format!("c(libc.syscall({number}, *[ctypes.c_long(-1)] * 6))");
-    let forbidden = [bpf, perf_event_open, userfaultfd, add_key, request_key, keyctl].map(call);
-    // `io_uring_setup`, `clone3`, `openat2`, and the first call after Linux 6.10.
-    let missing = [425, 435, 437, 463].map(call);
-    let mut cases = vec![
-        ("socket.socket(socket.AF_PACKET, socket.SOCK_RAW)", "EAFNOSUPPORT"),
-        ("socket.socketpair(socket.AF_PACKET, socket.SOCK_RAW)", "EAFNOSUPPORT"),
-        ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW); socket.socket(); socket.socketpair()", "ok"),
-        ("assert stat.S_ISCHR(os.stat('/proc/keys').st_mode)", "ok"),
-    ];
-    cases.extend(forbidden.iter().map(|line| (&**line, "EPERM")));
-    cases.extend(missing.iter().map(|line| (&**line, "ENOSYS")));
-    for host in Host::both() {
-        assert_attempts(&host, &host.create(&[]), &cases);
-    }
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn a_32_bit_system_call_kills_its_program() {
-    // `getpid`, through `int 0x80`.
-    let script = r#"ulimit -c 0; exec python3 -c "import ctypes, mmap
-code = mmap.mmap(-1, 8, prot=7); code.write(b'\xb8\x14\0\0\0\xcd\x80\xc3')
-ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()""#;
-    let ran = Host::new().run(&[], script);
-    // SIGSYS, or SIGSEGV from a kernel that has no such calls.
-    assert!([128 + 31, 128 + 11].contains(&ran.code), "{ran:?}");
 }
 
 #[tokio::test]

@@ -114,3 +114,24 @@ async fn a_damaged_sandbox_hides_no_volume_but_keeps_each_from_being_removed() {
     let refusal = client.volumes().remove("data").await.unwrap_err();
     assert_eq!(refusal.message(), "cannot tell whether a sandbox mounts volume data");
 }
+
+#[test]
+fn each_builder_sets_its_field_and_keeps_the_others() {
+    let limits = Limits::new().with_memory(1 << 30).with_cpus(0.5).with_pids(64);
+    let rule: HostRule = "example.test".parse().unwrap();
+    let spec = SandboxSpec::new().with_user("me").with_limits(limits).with_network(Network::Open);
+    let spec = spec.with_allowed_host(rule.clone());
+    assert_eq!(
+        (spec.limits.memory, spec.limits.cpus, spec.limits.pids),
+        (Some(1 << 30), Some(0.5), Some(64))
+    );
+    assert_eq!(
+        (spec.user, spec.network, spec.allow_hosts),
+        (Some("me".into()), Some(Network::Open), vec![rule])
+    );
+
+    let git = GitSpec::new(".").with_branch("named").with_new_branch();
+    assert_eq!((git.strategy(), git.branch()), (Strategy::Branch, None));
+    let attributes = FileAttributes::new().with_mode(0o600).with_modified_ms(1000);
+    assert_eq!((attributes.mode, attributes.modified_ms), (Some(0o600), Some(1000)));
+}

@@ -27,7 +27,7 @@ const PROMISES: &[(&str, &[&str])] = &[
         "Write through, remount, unmount or get under a mount",
         &[
             "sandbox/conformance/isolation nothing_gets_through_a_read_only_mount",
-            "sandbox/confinement the_workloads_user_namespace_owns_none_of_its_others",
+            "sandbox/conformance/isolation the_workloads_user_namespace_owns_none_of_its_others",
             "sandbox/native read_only_reaches_the_mounts_nested_in_a_folder",
             "stores/safety nothing_gets_through_a_read_only_mount",
         ],
@@ -63,8 +63,8 @@ const PROMISES: &[(&str, &[&str])] = &[
     (
         "Use the kernel's riskiest interfaces",
         &[
-            "sandbox/confinement the_filter_refuses_the_kernels_risky_interfaces",
-            "sandbox/confinement a_32_bit_system_call_kills_its_program",
+            "sandbox/conformance/isolation the_filter_refuses_the_kernels_risky_interfaces",
+            "sandbox/conformance/isolation a_32_bit_system_call_kills_its_program",
         ],
     ),
     (

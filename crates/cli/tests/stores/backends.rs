@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
-use sandmount_testkit::{Backend, FileServer, Relay, free_port, noise};
+use sandmount_testkit::{Backend, FileServer, Relay, free_port, noise, on_path};
 
 use crate::common::{Host, Ran};
 
@@ -142,13 +143,37 @@ fn wrong_keys_a_missing_root_and_a_dead_server_fail_the_mount(user: &Mounter) {
     assert_eq!(user.host.sandbox_folders(), [""; 0]);
 }
 
+#[test]
+fn a_silent_server_fails_every_kind_of_mount() {
+    let (host, silent) = (Host::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = silent.local_addr().unwrap().port();
+    let url = format!("http://127.0.0.1:{port}");
+    let host_key = format!("SHA256:{}", "A".repeat(43));
+    let mut sources = vec![
+        format!("gs://b,endpoint={url},token=t"),
+        format!("az://c,endpoint={url},account=me,key=a2V5"),
+        format!("dropbox:///,endpoint={url},token=t"),
+        format!("dav://127.0.0.1:{port}/d"),
+        format!("sftp://me@127.0.0.1:{port}/d,pass=p,known_hosts={host_key}"),
+    ];
+    sources.extend(on_path("rclone").then(|| format!("rclone://box/d,type=webdav,url={url}")));
+    let start = |source| {
+        let mut run = host.command(&["run", "--mount", &format!("source={source},path=/data"), "--", "true"]);
+        run.env("PATH", std::env::var_os("PATH").unwrap()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    for run in Vec::from_iter(sources.iter().map(start)) {
+        Ran::from(run.wait_with_output().unwrap()).fails(125, "no answer from");
+    }
+}
+
 fn a_restart_in_mid_transfer_loses_nothing(user: &Mounter) {
-    user.host.write("in/large", noise(1, 6 << 20));
+    // Enough to be sent in parts.
+    user.host.write("in/large", noise(1, 17 << 20));
     for script in [
         "for i in {1..10}; do echo $i > small$i; done; cp /in/large .",
         "cmp /in/large large; for i in {1..10}; do test $(< small$i) = $i; done; test $(ls -A | wc -l) = 11",
     ] {
-        user.relay.break_after(2 << 20);
+        user.relay.break_after(12 << 20);
         let mut command = user.script(&user.mount(&[]), script);
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         user.relay.wait_until_broken();

@@ -185,3 +185,17 @@ fn a_key_past_the_limit_is_refused_at_once() {
     assert_eq!(rig.sh(script), "name too long\n");
     assert_eq!(Vec::from_iter(rig.files().iter().map(String::len)), [1024]);
 }
+
+#[test]
+fn nothing_that_is_staged_reaches_the_bucket() {
+    for (rig, proxy) in Rig::on_each_server().map(Rig::proxied) {
+        rig.bucket.put("old", "old");
+        let rig = rig.staged().options(["--name", "kept"]);
+        rig.sh("echo new > new; mv old moved; sync new .");
+        rig.host.exec("kept", "echo more >> /data/new; sync /data/new").ok();
+        rig.host.sandmount(&["hibernate", "kept"]).ok();
+        rig.host.sandmount(&["rm", "--force", "kept"]).ok();
+        assert!(proxy.take_requests().iter().all(|request| matches!(&*request.method, "GET" | "HEAD")));
+        assert_eq!(rig.bucket.list(), ["old"]);
+    }
+}

@@ -86,7 +86,8 @@ fn summary(state: &State) -> Vec<String> {
     state.iter().map(|(path, text)| format!("{path}: {:.12} ({} bytes)", text, text.len())).collect()
 }
 
-fn kill_once(rig: &Rig, seed: u64) {
+/// Returns whether the signal came before `run` had ended by itself.
+fn kill_once(rig: &Rig, seed: u64) -> bool {
     let mut chance = Rng::with_seed(seed);
     let prefix = format!("round{seed}/");
     let mut state =
@@ -123,7 +124,7 @@ fn kill_once(rig: &Rig, seed: u64) {
     let input = (moment <= STEPS).then_some(input);
     std::thread::sleep(Duration::from_micros(chance.u64(..if input.is_some() { 4000 } else { 40_000 })));
     supervisor.kill().unwrap();
-    supervisor.wait().unwrap();
+    let was_killed = supervisor.wait().unwrap().code().is_none();
 
     // The recovery itself is killed now and then.
     if chance.u8(..4) == 0 {
@@ -154,14 +155,16 @@ fn kill_once(rig: &Rig, seed: u64) {
         summary(&states[done]),
         summary(&stored),
     );
+    was_killed
 }
 
 #[test]
 fn nothing_acknowledged_is_lost_or_torn_in_200_kills() {
     let (Some(_), Some(_)) = (tool("python3"), Rig::minio()) else { return };
     std::thread::scope(|scope| {
-        for first in [0, 50, 100, 150] {
-            scope.spawn(move || (first..first + 50).for_each(|seed| kill_once(&Rig::minio().unwrap(), seed)));
+        for first in [0, 100, 200, 300] {
+            let kills = (first..first + 100).filter(|&seed| kill_once(&Rig::minio().unwrap(), seed));
+            scope.spawn(move || assert_eq!(kills.take(50).count(), 50));
         }
     });
 }

@@ -77,11 +77,13 @@ fn a_store_that_goes_away_gives_errors_and_never_an_empty_folder() {
 
 #[test]
 fn writes_that_the_store_refuses_fail_loudly_and_are_sent_later() {
-    for (fault, cause) in [
+    let refusals = [
         (Fault::error(400, "ExpiredToken"), "the session token has expired"),
         (Fault::error(403, "AccessDenied"), "access was denied"),
-    ] {
-        let Some((rig, proxy)) = Rig::minio().map(Rig::proxied) else { return };
+    ];
+    let on_each =
+        |refusal: (Fault, _)| Rig::on_each_server().map(move |rig| (rig.proxied(), refusal.clone()));
+    for ((rig, proxy), (fault, cause)) in refusals.into_iter().flat_map(on_each) {
         let rig = rig.options(["--name", "kept"]);
         proxy.set_rule(move |request| (request.method == "PUT").then(|| fault.clone()));
         let ended = rig.run("echo data > f; fails sync f && cat f");

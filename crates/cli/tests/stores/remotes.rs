@@ -49,6 +49,9 @@ fn rclone_is_private_is_replaced_when_it_dies_and_dies_with_its_owner() {
 
     let shown = |file| fs::read_to_string(format!("/proc/{first}/{file}")).unwrap();
     assert!(!shown("cmdline").contains(&password) && !shown("environ").contains(&password));
+    for guard in ["AWS_EC2_METADATA_DISABLED=true", "GOOGLE_APPLICATION_CREDENTIALS=/dev/null"] {
+        assert!(shown("environ").split('\0').any(|variable| variable == guard), "{guard}");
+    }
     let arguments = shown("cmdline");
     let socket = arguments.split('\0').find(|argument| argument.contains("sandmount-rclone-")).unwrap();
     assert_eq!(UnixStream::connect(socket).unwrap_err().kind(), std::io::ErrorKind::NotFound);

@@ -45,6 +45,10 @@ impl Rig {
         Self { mode: "ro", ..self }
     }
 
+    pub(crate) fn staged(self) -> Self {
+        Self { mode: "staged", ..self }
+    }
+
     /// More fields for the mount.
     pub(crate) fn fields(self, fields: &str) -> Self {
         Self { fields: format!("{},{fields}", self.fields), ..self }

@@ -4,9 +4,9 @@ use std::fs;
 use std::net::TcpStream;
 use std::process::Command;
 
-use sandmount_testkit::{Daemon, Fault, free_port, tool};
+use sandmount_testkit::{Daemon, Fault, FileServer, Share, free_port, tool};
 
-use crate::common::Host;
+use crate::common::{Host, Ran};
 use crate::rig::Rig;
 
 /// The mount fails with this cause, and nothing runs or stays.
@@ -153,15 +153,28 @@ asyncio.run(main())"#;
         .arg(&key)
         .output();
     assert!(made.unwrap().status.success());
-    let (port, target) = (free_port(), rig.bucket.endpoint.rsplit(':').next().unwrap().to_owned());
-    let relay = Daemon::start(python, |_, command| {
-        _ = command.args(["-c", RELAY, &port.to_string(), &target]).args([&certificate, &key])
-    });
-    relay.wait_until(|| TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let secure = |target: &str| {
+        let port = free_port();
+        let relay = Daemon::start(&python, |_, command| {
+            _ = command.args(["-c", RELAY, &port.to_string(), target]).args([&certificate, &key])
+        });
+        relay.wait_until(|| TcpStream::connect(("127.0.0.1", port)).is_ok());
+        (port, relay)
+    };
 
+    let (port, _relay) = secure(rig.bucket.endpoint.rsplit(':').next().unwrap());
     rig.bucket.endpoint = format!("https://127.0.0.1:{port}");
     refuses(rig.clone(), "SSL_CERT_FILE");
     let mut trusting = rig.command("seq 300000 > f");
     assert!(trusting.env("SSL_CERT_FILE", &certificate).status().unwrap().success());
     assert!(rig.bucket.text("f").unwrap().ends_with("\n300000\n"));
+
+    let Some(share) = Share::start(FileServer::Apache) else { return };
+    let (port, _relay) = secure(&share.port.to_string());
+    let keys = String::from_iter(share.keys().iter().map(|(name, value)| format!(",{name}={value}")));
+    let mount = format!("source=davs://127.0.0.1:{port}/root,path=/data,mode=rw{keys}");
+    let mut run = rig.host.command(&["run", "--mount", &mount, "--", "sh", "-c", "echo data > /data/f"]);
+    Ran::of(&mut run).fails(125, "SSL_CERT_FILE");
+    Ran::of(run.env("SSL_CERT_FILE", &certificate)).ok();
+    assert_eq!(fs::read(share.root().join("f")).unwrap(), b"data\n");
 }

@@ -201,3 +201,15 @@ async fn reads_and_copies_carry_every_attribute_and_only_contents_count_as_writt
         assert_eq!(store.stat("copy").await.unwrap().1, second.attributes);
     }
 }
+
+#[tokio::test]
+async fn a_public_bucket_is_read_without_keys() {
+    let Some(bucket) = Bucket::minio() else { return };
+    bucket.put("key", "data");
+    bucket.make_public();
+    let keys = Keys::from_iter([("endpoint", &*bucket.endpoint), ("anonymous", "true")]);
+    let store = open(&Source::parse(bucket.url()).unwrap(), &keys).unwrap();
+    store.list(&List::default()).await.unwrap();
+    assert_eq!(content(&*store, "key").await, b"data");
+    assert_eq!(kind(store.write("new", bytes(""), &absent()).await), ErrorKind::Denied);
+}

@@ -53,14 +53,19 @@ async fn the_table_has_what_each_store_declares() {
         .map(|(name, fields)| row(name, &*made(fields))),
     );
     // These learn what they can do from their servers.
-    let servers = [("SFTP on OpenSSH", FileServer::Sshd), ("WebDAV", FileServer::Apache)];
-    let folder = crate::rclone::folder();
+    let servers = [
+        ("SFTP on OpenSSH", FileServer::Sshd),
+        ("Other SFTP", FileServer::RcloneSftp),
+        ("WebDAV", FileServer::Apache),
+    ];
+    let (folder, bucket) = (crate::rclone::folder(), crate::rclone::bucket());
     let served =
         Vec::from_iter(servers.into_iter().filter_map(|(name, server)| Some((name, Served::by(server)?))));
     let stores = served
         .iter()
         .map(|(name, store)| (*name, &**store))
-        .chain(folder.as_ref().map(|store| ("rclone on a folder", &**store)));
+        .chain(folder.as_ref().map(|store| ("rclone on a folder", &**store)))
+        .chain(bucket.as_ref().map(|store| ("rclone on a bucket", &**store)));
     for (name, store) in stores {
         store.list(&List::default()).await.unwrap();
         rows.push(row(name, store));

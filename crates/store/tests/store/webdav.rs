@@ -120,3 +120,33 @@ async fn a_folder_is_spared_where_listings_leave_out_dot_names() {
     assert_eq!(fs::read_dir(store.server.root().join("d")).unwrap().count(), 1);
     assert_eq!(content(&*store, "d/.env").await, b"data");
 }
+
+#[tokio::test]
+async fn on_nextcloud_a_large_file_is_one_conditional_put() {
+    let Some(share) = Share::start(FileServer::Apache).map(Arc::new) else { return };
+    let proxy = Proxy::to_port(share.port);
+    let store = open_at(&Backend::of(share.clone()), proxy.port(), &[("vendor", "nextcloud".into())]);
+    let data = sandmount_testkit::noise(1, 2 << 20);
+    store.write("f", Body::Bytes(data.clone().into()), &absent()).await.unwrap();
+    let changes = proxy.take_requests().into_iter().filter(|request| request.method != "PROPFIND");
+    let changes = Vec::from_iter(changes.map(|it| (it.method, it.headers.get("if-none-match").cloned())));
+    assert_eq!(changes, [("PUT".to_owned(), Some("*".to_owned()))]);
+    assert!(fs::read(share.root().join("f")).unwrap() == data);
+}
+
+#[tokio::test]
+async fn a_bearer_token_is_the_login() {
+    const FOLDER: &str = r#"<multistatus xmlns="DAV:"><response><href>/d/</href><propstat>
+        <prop><resourcetype><collection/></resourcetype></prop><status>HTTP/1.1 200 OK</status>
+        </propstat></response></multistatus>"#;
+    let server = Mock::start(|question| match question.header("authorization") {
+        "Bearer right" => Answer::new(207, FOLDER),
+        _ => Answer::new(401, "").with("www-authenticate", "Bearer"),
+    });
+    let with_token = |token| {
+        let keys = Keys::from_iter([("url", &*server.url()), ("bearer_token", token)]);
+        open(&Source::parse("dav:///d").unwrap(), &keys).unwrap()
+    };
+    with_token("right").list(&List::default()).await.unwrap();
+    assert_eq!(kind(with_token("wrong").list(&List::default()).await), ErrorKind::Unauthorized);
+}

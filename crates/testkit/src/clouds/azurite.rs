@@ -1,5 +1,7 @@
 //! Containers in Azurite, and another client's view of them.
 
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use base64::Engine;
@@ -8,9 +10,14 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::hmac;
 
 use super::{agent, word};
+use crate::process::Restartable;
 use crate::{Daemon, free_port, tool};
 
 const VERSION: &str = "2021-12-02";
+
+fn programs() -> Option<[PathBuf; 2]> {
+    Some([tool("node")?, tool("azurite-blob")?])
+}
 
 #[derive(Clone)]
 pub struct Container {
@@ -34,26 +41,49 @@ impl Container {
         Self::with(&[("x-ms-blob-public-access", "container")])
     }
 
+    /// One on a server that no other test uses.
+    pub(crate) fn on_own_server() -> Option<(Self, Restartable)> {
+        let (programs, first) = (programs()?, Self::first());
+        let container = first.another();
+        let server =
+            Restartable::new(move |data| first.serve(&programs, &["--location".as_ref(), data.as_ref()]));
+        container.send("?restype=container&", &[], b"").unwrap();
+        Some((container, server))
+    }
+
     fn with(headers: &[(&str, &str)]) -> Option<Self> {
         static RUNNING: OnceLock<(Container, Daemon)> = OnceLock::new();
-        let (node, script) = (tool("node")?, tool("azurite-blob")?);
+        let programs = programs()?;
         let (first, _) = RUNNING.get_or_init(|| {
-            let first = Self {
-                name: "first".into(),
-                port: free_port(),
-                keys: [(); 2].map(|()| BASE64_STANDARD.encode(word())),
-            };
-            let daemon = Daemon::start(node, |_, command| {
-                command.arg(script).args(["--blobHost", "127.0.0.1", "--blobPort", &first.port.to_string()]);
-                command.args(["--inMemoryPersistence", "--disableTelemetry", "--silent"]);
-                command.env("AZURITE_ACCOUNTS", format!("{}:{}", Self::ACCOUNT, first.keys.join(":")));
-            });
-            daemon.wait_until(|| first.send("?restype=container&", &[], b"").is_ok());
+            let first = Self::first();
+            let daemon = first.serve(&programs, &["--inMemoryPersistence".as_ref()]);
             (first, daemon)
         });
-        let container = Self { name: word().to_lowercase(), ..first.clone() };
+        let container = first.another();
         container.send("?restype=container&", headers, b"").unwrap();
         Some(container)
+    }
+
+    fn first() -> Self {
+        Self {
+            name: "first".into(),
+            port: free_port(),
+            keys: [(); 2].map(|()| BASE64_STANDARD.encode(word())),
+        }
+    }
+
+    fn another(&self) -> Self {
+        Self { name: word().to_lowercase(), ..self.clone() }
+    }
+
+    fn serve(&self, [node, script]: &[PathBuf; 2], storage: &[&OsStr]) -> Daemon {
+        let daemon = Daemon::start(node, |_, command| {
+            command.arg(script).args(["--blobHost", "127.0.0.1", "--blobPort", &self.port.to_string()]);
+            command.args(storage).args(["--disableTelemetry", "--silent"]);
+            command.env("AZURITE_ACCOUNTS", format!("{}:{}", Self::ACCOUNT, self.keys.join(":")));
+        });
+        daemon.wait_until(|| self.another().send("?restype=container&", &[], b"").is_ok());
+        daemon
     }
 
     pub fn endpoint(&self) -> String {

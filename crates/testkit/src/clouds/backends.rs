@@ -1,5 +1,7 @@
 //! The clouds, as the tests that run on every kind of store need them.
 
+use rustix::process::Signal;
+
 use super::{Container, DropboxStandIn, EmulatedBucket, GcsStandIn, Tokens};
 use crate::Backend;
 
@@ -8,28 +10,29 @@ const ENDPOINT: &str = "http://127.0.0.1:{port}";
 impl Backend {
     /// It rotates to the account's second key.
     pub fn azurite() -> Option<Self> {
-        let Container { name, port, keys: [first, second] } = Container::new()?;
+        let (Container { name, port, keys: [first, second] }, server) = Container::on_own_server()?;
         Some(Self {
             port,
             source: format!("az://{name}"),
             keys: vec![("endpoint", ENDPOINT.into()), ("account", Container::ACCOUNT.into()), ("key", first)],
             wrong_keys: (vec![("key", "d3Jvbmc=".into())], "did not accept the account's key"),
             missing_source: ("az://missing".into(), "no container `missing`"),
-            restart: Box::new(|| ()),
+            // Killed outright, Azurite itself loses its last five seconds.
+            restart: Box::new(move || server.restart(Signal::TERM)),
             rotate: Box::new(move || vec![("key", second.clone())]),
         })
     }
 
     /// The emulator takes any token, so a wrong key is one that is not well formed.
     pub fn gcs_emulator() -> Option<Self> {
-        let EmulatedBucket { name, port } = EmulatedBucket::new()?;
+        let (EmulatedBucket { name, port }, server) = EmulatedBucket::on_own_server()?;
         Some(Self {
             port,
             source: format!("gs://{name}"),
             keys: vec![("endpoint", ENDPOINT.into()), ("token", "the-first-one".into())],
             wrong_keys: (vec![("token", "{".into())], "not valid JSON"),
             missing_source: ("gs://missing".into(), "no bucket `missing`"),
-            restart: Box::new(|| ()),
+            restart: Box::new(move || server.restart(Signal::KILL)),
             rotate: Box::new(|| vec![("token", "the-second-one".into())]),
         })
     }

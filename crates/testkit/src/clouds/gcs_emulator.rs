@@ -1,8 +1,10 @@
 //! Buckets in PyPI's gcp-storage-emulator. It takes any token, and has neither conditions nor pages.
 
+use std::path::Path;
 use std::sync::OnceLock;
 
 use super::{agent, word};
+use crate::process::Restartable;
 use crate::{Daemon, free_port, tool};
 
 pub struct EmulatedBucket {
@@ -17,15 +19,34 @@ impl EmulatedBucket {
         let program = tool("gcp-storage-emulator")?;
         let (port, _) = RUNNING.get_or_init(|| {
             let port = free_port();
-            let daemon = Daemon::start(program, |_, command| {
-                command.args(["start", "--host", "127.0.0.1", "--port", &port.to_string(), "--in-memory"]);
-            });
-            daemon.wait_until(|| agent().get(format!("http://127.0.0.1:{port}/")).call().is_ok());
-            (port, daemon)
+            (port, serve(&program, port, None))
         });
+        Some(Self::at(*port))
+    }
+
+    /// One on a server that no other test uses.
+    pub(crate) fn on_own_server() -> Option<(Self, Restartable)> {
+        let (program, port) = (tool("gcp-storage-emulator")?, free_port());
+        let server = Restartable::new(move |data| serve(&program, port, Some(data)));
+        Some((Self::at(port), server))
+    }
+
+    fn at(port: u16) -> Self {
         let name = word().to_lowercase();
         let request = agent().post(format!("http://127.0.0.1:{port}/storage/v1/b?project=tests"));
         request.content_type("application/json").send(format!(r#"{{"name": "{name}"}}"#)).unwrap();
-        Some(Self { name, port: *port })
+        Self { name, port }
     }
+}
+
+fn serve(program: &Path, port: u16, data: Option<&Path>) -> Daemon {
+    let daemon = Daemon::start(program, |_, command| {
+        command.args(["start", "--host", "127.0.0.1", "--port", &port.to_string()]);
+        match data {
+            Some(data) => command.env("STORAGE_BASE", data),
+            None => command.arg("--in-memory"),
+        };
+    });
+    daemon.wait_until(|| agent().get(format!("http://127.0.0.1:{port}/")).call().is_ok());
+    daemon
 }

@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 
 use sandmount_testkit::Bucket;
 
-use super::{Feature, create, hosts, is_rented, lacks};
+use super::{Feature, create, hosts, is_rented, lacks, run};
 use crate::common::{Host, Ran};
 
 /// Runs each line of Python by itself, and gives the name of its errno, or `ok`.
@@ -33,7 +33,7 @@ for line in sys.argv[1:]:
 }
 
 #[track_caller]
-pub(crate) fn assert_attempts(host: &Host, name: &str, cases: &[(&str, &str)]) {
+fn assert_attempts(host: &Host, name: &str, cases: &[(&str, &str)]) {
     let lines: Vec<_> = cases.iter().map(|(line, _)| *line).collect();
     let results = attempts(host, name, &lines);
     assert_eq!(lines.iter().copied().zip(results.iter().map(String::as_str)).collect::<Vec<_>>(), cases);
@@ -232,4 +232,61 @@ fn a_read_only_bucket_holds_and_its_keys_are_out_of_reach() {
     assert_eq!(ran.ok(), "original");
     host.sandmount(&["rm", &name]).ok();
     assert_eq!((bucket.list(), bucket.text("f")), (vec!["f".into()], Some("original".into())));
+}
+
+#[test]
+fn the_workloads_user_namespace_owns_none_of_its_others() {
+    if is_rented() {
+        return;
+    }
+    // The kernel names a namespace's owner only to a process that is in that owner, or above it.
+    let owner = |kind| format!("c(libc.ioctl(os.open('/proc/self/ns/{kind}', os.O_RDONLY), 0xb701))");
+    let lines = ["ipc", "mnt", "net", "pid", "uts"].map(owner);
+    for host in hosts() {
+        assert_attempts(&host, &create(&host, &[]), &lines.each_ref().map(|line| (&**line, "EPERM")));
+    }
+}
+
+#[test]
+fn the_filter_refuses_the_kernels_risky_interfaces() {
+    if is_rented() {
+        return;
+    }
+    let numbers = if cfg!(target_arch = "x86_64") {
+        [321, 298, 323, 248, 249, 250]
+    } else {
+        [280, 241, 282, 217, 218, 219]
+    };
+    let [bpf, perf_event_open, userfaultfd, add_key, request_key, keyctl] = numbers;
+    // With these arguments, the kernel itself would do nothing and give another error.
+    let call = |number: u32| format!("c(libc.syscall({number}, *[ctypes.c_long(-1)] * 6))");
+    let forbidden = [bpf, perf_event_open, userfaultfd, add_key, request_key, keyctl].map(call);
+    // `io_uring_setup`, `clone3`, `openat2`, and the first call after Linux 6.10.
+    let missing = [425, 435, 437, 463].map(call);
+    let mut cases = vec![
+        ("socket.socket(socket.AF_PACKET, socket.SOCK_RAW)", "EAFNOSUPPORT"),
+        ("socket.socketpair(socket.AF_PACKET, socket.SOCK_RAW)", "EAFNOSUPPORT"),
+        ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW); socket.socket(); socket.socketpair()", "ok"),
+        ("assert stat.S_ISCHR(os.stat('/proc/keys').st_mode)", "ok"),
+    ];
+    cases.extend(forbidden.iter().map(|line| (&**line, "EPERM")));
+    cases.extend(missing.iter().map(|line| (&**line, "ENOSYS")));
+    for host in hosts() {
+        assert_attempts(&host, &create(&host, &[]), &cases);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_32_bit_system_call_kills_its_program() {
+    if is_rented() {
+        return;
+    }
+    // `getpid`, through `int 0x80`.
+    let script = r#"ulimit -c 0; exec python3 -c "import ctypes, mmap
+code = mmap.mmap(-1, 8, prot=7); code.write(b'\xb8\x14\0\0\0\xcd\x80\xc3')
+ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()""#;
+    let ran = run(&Host::new(), &[], script);
+    // SIGSYS, or SIGSEGV from a kernel that has no such calls.
+    assert!([128 + 31, 128 + 11].contains(&ran.code), "{ran:?}");
 }

@@ -18,7 +18,6 @@ use sandmount::internal::Feature;
 use sandmount::{Sandbox, SandboxSpec};
 use sandmount_testkit::wait_for;
 
-pub(crate) use self::isolation::assert_attempts;
 pub(crate) use self::storage::Storage;
 use crate::common::{Host, Ran};
 

@@ -33,6 +33,22 @@ fn files_made_in_a_folder_are_the_users_with_the_same_mode() {
 }
 
 #[test]
+fn it_mounts_a_native_sandbox_and_is_mounted_by_one() {
+    if lacks(Feature::OtherSandboxes) {
+        return;
+    }
+    let host = Host::new();
+    let mount = |name: &str| format!("source=sandbox://{name}/workspace,path=/other,mode=rw");
+    let native = host.create(&[]);
+    host.exec(&native, "echo one > f").ok();
+    let name = create(&host, &["--mount", &mount(&native)]);
+    host.exec(&name, "cp /other/f own && echo two >> /other/f && sync /other/f").ok();
+    assert_eq!(host.exec(&native, "cat f").ok(), "one\ntwo\n");
+    host.run(&["--mount", &mount(&name)], "echo three >> /other/own").ok();
+    assert_eq!(host.exec(&name, "cat own").ok(), "one\nthree\n");
+}
+
+#[test]
 fn mounts_come_and_go_while_it_runs() {
     for host in hosts() {
         let Some(storage) = Storage::new(&host, "a") else { return };

@@ -1,3 +1,4 @@
+use std::env;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -100,4 +101,20 @@ fn a_machine_that_is_killed_from_outside_says_so_and_loses_no_write() {
     let qemu = qemu(&host, &name);
     host.kill_supervisor(&name);
     wait_for("QEMU to go with it", || (!fs::exists(format!("/proc/{qemu}")).unwrap()).then_some(()));
+}
+
+#[test]
+fn with_no_variables_it_finds_what_is_installed_and_misses_kvm() {
+    let (Some(_), Some(host)) = (host(), Host::root()) else { return };
+    const SCRIPT: &str = r#"set -e
+        mount --bind "${SANDMOUNT_KERNEL%/*}" /boot
+        test ! -e /dev/kvm || { touch none; mount --bind none /dev/kvm; mount -o remount,bind,ro /dev/kvm; }
+        PATH=${SANDMOUNT_QEMU%/*}:$PATH
+        unset SANDMOUNT_QEMU SANDMOUNT_VIRTIOFSD SANDMOUNT_KERNEL SANDMOUNT_ACCEL
+        exec "$SANDMOUNT_BIN" doctor --provider microvm"#;
+    let said = Ran::of(host.program("unshare").args(["--mount", "sh", "-c", SCRIPT])).fails(1, "").stdout;
+    let [qemu, virtiofsd] = ["SANDMOUNT_QEMU", "SANDMOUNT_VIRTIOFSD"].map(|name| env::var(name).unwrap());
+    for part in [&qemu, &virtiofsd, "at /boot/vmlinuz-", "cannot open /dev/kvm", "SANDMOUNT_ACCEL=tcg"] {
+        assert!(said.contains(part), "{part}: {said}");
+    }
 }
