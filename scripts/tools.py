@@ -42,7 +42,8 @@ class PyPI:
 
     def install(self, name: str, folder: Path) -> Path:
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin/pip", "install", "--quiet", *self.requirement.split())
+        # Few of their modules are ever imported.
+        run(folder / "bin/pip", "install", "--quiet", "--no-compile", *self.requirement.split())
         return folder / "bin" / (self.program or name)
 
 
