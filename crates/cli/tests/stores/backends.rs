@@ -33,7 +33,6 @@ backends! {
     ]
     s3: Backend::minio(),
     azurite: Backend::azurite(),
-    gcs_emulator: Backend::gcs_emulator(),
     gcs_stand_in: Backend::gcs_stand_in(),
     dropbox_stand_in: Backend::dropbox_stand_in(),
     sftp_openssh: Backend::share(FileServer::Sshd),
@@ -41,6 +40,20 @@ backends! {
     webdav_apache: Backend::share(FileServer::Apache),
     webdav_rclone: Backend::share(FileServer::RcloneDav),
     rclone: Backend::rclone(),
+}
+
+backends! {
+    [
+        everyday_work_is_there_on_a_fresh_mount,
+        wrong_keys_a_missing_root_and_a_dead_server_fail_the_mount,
+        keys_are_rotated_while_a_file_is_open,
+    ]
+    gcs_emulator: Backend::gcs_emulator(false),
+}
+
+backends! {
+    [a_restart_in_mid_transfer_loses_nothing,]
+    gcs_emulator_on_disk: Backend::gcs_emulator(true),
 }
 
 /// A user who mounts a backend at /data, through a relay.

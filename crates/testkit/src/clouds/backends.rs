@@ -23,9 +23,10 @@ impl Backend {
         })
     }
 
-    /// The emulator takes any token, so a wrong key is one that is not well formed.
-    pub fn gcs_emulator() -> Option<Self> {
-        let (EmulatedBucket { name, port }, server) = EmulatedBucket::on_own_server()?;
+    /// The emulator takes any token, so a wrong key is one that is not well formed. Only `on_disk` does
+    /// it outlast a restart, but there it cannot have both `a` and `a/b`, even in turn.
+    pub fn gcs_emulator(on_disk: bool) -> Option<Self> {
+        let (EmulatedBucket { name, port }, server) = EmulatedBucket::on_own_server(on_disk)?;
         Some(Self {
             port,
             source: format!("gs://{name}"),

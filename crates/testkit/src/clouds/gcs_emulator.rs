@@ -25,9 +25,9 @@ impl EmulatedBucket {
     }
 
     /// One on a server that no other test uses.
-    pub(crate) fn on_own_server() -> Option<(Self, Restartable)> {
+    pub(crate) fn on_own_server(on_disk: bool) -> Option<(Self, Restartable)> {
         let (program, port) = (tool("gcp-storage-emulator")?, free_port());
-        let server = Restartable::new(move |data| serve(&program, port, Some(data)));
+        let server = Restartable::new(move |data| serve(&program, port, on_disk.then_some(data)));
         Some((Self::at(port), server))
     }
 
