@@ -42,6 +42,11 @@ jobs:
           apt-get update && apt-get install --yes --no-install-recommends python3-venv
       - run: .ci/run
       - run: .ci/run installs
+      - name: Run on every provider what a whole run tests only on native
+        run: |
+          for script in scripts/providers/*; do
+            .ci/run "${script##*/}" git:: review:: interpreters:: --skip conformance:: --skip server::
+          done
 
   advisories:
     runs-on: ubuntu-24.04

@@ -90,7 +90,7 @@ const PROMISES: &[(&str, &[&str])] = &[
             "sandbox/confinement a_link_that_appears_during_a_copy_is_not_followed",
             "sandbox/confinement a_served_folder_follows_no_link_that_takes_a_folders_place",
             "sandbox/conformance/mounts a_source_that_became_a_link_is_not_followed",
-            "sandbox/conformance/review/apply apply_never_follows_a_link_out_of_the_source",
+            "sandbox/review/apply apply_never_follows_a_link_out_of_the_source",
         ],
     ),
     (
@@ -104,17 +104,17 @@ const PROMISES: &[(&str, &[&str])] = &[
     (
         "Run code on the host through git",
         &[
-            "sandbox/conformance/git/safety hooks_filters_and_merge_drivers_from_the_sandbox_do_not_run",
-            "sandbox/conformance/git/safety a_commit_that_would_write_into_dot_git_is_refused",
-            "sandbox/conformance/git/safety no_mount_lets_the_sandbox_write_to_the_hosts_repository",
+            "sandbox/git/safety hooks_filters_and_merge_drivers_from_the_sandbox_do_not_run",
+            "sandbox/git/safety a_commit_that_would_write_into_dot_git_is_refused",
+            "sandbox/conformance/git/mod no_mount_lets_the_sandbox_write_to_the_hosts_repository",
             "sandbox/conformance/git/head the_hosts_dot_git_is_out_of_reach_in_a_main_and_a_linked_worktree",
         ],
     ),
     (
         "Put escape sequences in sandmount's own messages",
         &[
-            "sandbox/conformance/git/safety a_subject_cannot_inject_terminal_escapes",
-            "sandbox/conformance/review/diff names_and_contents_cannot_inject_terminal_escapes_or_lines",
+            "sandbox/git/safety a_subject_cannot_inject_terminal_escapes",
+            "sandbox/review/diff names_and_contents_cannot_inject_terminal_escapes_or_lines",
         ],
     ),
     (

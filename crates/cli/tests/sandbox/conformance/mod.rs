@@ -1,20 +1,20 @@
 //! What every provider must do. `SANDMOUNT_TEST_PROVIDER` chooses the one under test; the default is `native`.
 
-mod code;
+pub(crate) mod code;
 mod commands;
 mod files;
-mod git;
+pub(crate) mod git;
 mod isolation;
 mod lifecycle;
 mod mounts;
 mod refusals;
-mod review;
+pub(crate) mod review;
 mod served_folders;
 mod storage;
 
 use std::io::Write;
 
-use sandmount::internal::Feature;
+pub(crate) use sandmount::internal::Feature;
 use sandmount::{Sandbox, SandboxSpec};
 use sandmount_testkit::wait_for;
 
@@ -26,7 +26,7 @@ pub(crate) fn provider() -> String {
 }
 
 /// How many times longer than on `native` a fixed time must be, or a heavy load lighter.
-fn slowness() -> u32 {
+pub(crate) fn slowness() -> u32 {
     match provider().as_str() {
         "native" | "docker" => 1,
         // Its processor is emulated.
@@ -41,12 +41,12 @@ fn long_enough(seconds: u32) -> String {
 }
 
 /// Whether the provider under test declares this. `refusals` checks that it refuses the rest.
-fn can(feature: Feature) -> bool {
+pub(crate) fn can(feature: Feature) -> bool {
     sandmount::internal::provider(Some(&provider())).unwrap().has(feature)
 }
 
 /// For a test that makes no sense without the feature. It says that it stands aside.
-fn lacks(feature: Feature) -> bool {
+pub(crate) fn lacks(feature: Feature) -> bool {
     !can(feature) && stand_aside(&format!("cannot {}", feature.action()))
 }
 
@@ -68,7 +68,7 @@ fn stand_aside(reason: &str) -> bool {
 }
 
 /// Root and an ordinary user get different sandboxes from `native`. Other providers test that themselves.
-fn hosts() -> Box<dyn Iterator<Item = Host>> {
+pub(crate) fn hosts() -> Box<dyn Iterator<Item = Host>> {
     if provider() == "native" { Box::new(Host::both()) } else { Box::new(std::iter::once(Host::new())) }
 }
 

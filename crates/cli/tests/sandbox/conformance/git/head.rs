@@ -1,8 +1,7 @@
 //! `head` shares the host's working tree, and never its `.git`.
 
 use super::super::{Feature, can, hosts};
-use super::Rig;
-use super::safety::{PLANT, TRUST};
+use super::{PLANT, Rig, TRUST};
 
 const HEAD: &[&str] = &["--name", "job", "--strategy", "head"];
 

@@ -1,35 +1,49 @@
 //! A repository goes in, and its commits come home.
 
-mod ending;
 mod head;
-mod repositories;
-mod safety;
 
 use std::fs;
 
-use super::{Feature, create, hosts, lacks, provider, run};
+use sandmount_testkit::wait_for;
+
+use super::{Feature, can, create, hosts, lacks, run, wait_for_status};
 use crate::common::{Host, Ran};
 
 /// Shell functions for both sides. `put FILE TEXT` commits one file.
 const PRELUDE: &str = r#"set -e; put() { echo "$2" > "$1"; git add "$1"; git commit -qm "$1: $2"; }; "#;
 
+/// Plants a script as every kind of program that git runs, in tracked files and in the sandbox's `.git`.
+pub(crate) const PLANT: &str = r#"
+    mkdir -p hooks; printf '#!/bin/sh\ntouch "$HOME/ran"; cat\n' > run.sh; chmod +x run.sh
+    for hook in post-merge post-checkout post-index-change reference-transaction pre-merge-commit; do
+        cp run.sh hooks/$hook
+    done
+    echo '* filter=project merge=project' > .gitattributes
+    git add .; git commit -qm planted
+    cp hooks/* "$(git rev-parse --git-path hooks)"
+    git config core.sshCommand ./run.sh; git config uploadpack.packObjectsHook ./run.sh"#;
+
+/// The host's own settings point at tracked files, as many projects' do.
+pub(crate) const TRUST: &str = "git config core.hooksPath hooks; git config core.fsmonitor ./run.sh
+    for key in filter.project.smudge filter.project.clean merge.project.driver; do git config $key ./run.sh; done";
+
 /// A user with an identity, whose `repo` has `a` and `b` in two commits on `main`.
-struct Rig {
-    host: Host,
+pub(crate) struct Rig {
+    pub(crate) host: Host,
 }
 
 impl Rig {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::of(Host::new())
     }
 
-    fn of(host: Host) -> Self {
+    pub(crate) fn of(host: Host) -> Self {
         let rig = Self::without_commits(host);
         rig.sh("put a 1; put b 1");
         rig
     }
 
-    fn without_commits(host: Host) -> Self {
+    pub(crate) fn without_commits(host: Host) -> Self {
         let settings = "[user]\nname = Test O'User\nemail = user@example.com\n[init]\ndefaultBranch = main\n";
         fs::write(host.home().join(".gitconfig"), settings).unwrap();
         host.mkdir("repo");
@@ -40,33 +54,33 @@ impl Rig {
 
     /// Runs a script in the host's repository.
     #[track_caller]
-    fn sh(&self, script: &str) -> String {
+    pub(crate) fn sh(&self, script: &str) -> String {
         let mut shell = self.host.program("sh");
         let shell = shell.args(["-c", &format!("{PRELUDE}{script}")]).current_dir(self.host.path("repo"));
         Ran::of(shell).ok().trim_end().to_owned()
     }
 
     #[track_caller]
-    fn create(&self, options: &[&str]) -> String {
+    pub(crate) fn create(&self, options: &[&str]) -> String {
         create(&self.host, &[&["--git", "repo"], options].concat())
     }
 
     #[track_caller]
-    fn exec(&self, name: &str, script: &str) -> String {
+    pub(crate) fn exec(&self, name: &str, script: &str) -> String {
         self.host.exec(name, &format!("{PRELUDE}{script}")).ok().trim_end().to_owned()
     }
 
-    fn run_on(&self, repo: &str, options: &[&str], script: &str) -> Ran {
+    pub(crate) fn run_on(&self, repo: &str, options: &[&str], script: &str) -> Ran {
         run(&self.host, &[&["--git", repo], options].concat(), &format!("{PRELUDE}{script}"))
     }
 
-    fn run(&self, options: &[&str], script: &str) -> Ran {
+    pub(crate) fn run(&self, options: &[&str], script: &str) -> Ran {
         self.run_on("repo", options, script)
     }
 
     /// The subjects of the commits that came home.
     #[track_caller]
-    fn sync(&self, name: &str) -> Vec<String> {
+    pub(crate) fn sync(&self, name: &str) -> Vec<String> {
         let synced = self.host.json(&["sync", name]);
         synced["commits"]
             .as_array()
@@ -76,7 +90,7 @@ impl Rig {
             .collect()
     }
 
-    fn refs(&self) -> String {
+    pub(crate) fn refs(&self) -> String {
         self.sh("git for-each-ref --format='%(refname)' | tr '\\n' ' '")
     }
 }
@@ -125,117 +139,6 @@ fn each_commit_arrives_once_and_a_later_sync_sends_only_what_is_new() {
 }
 
 #[test]
-fn the_locks_that_a_killed_sync_left_do_not_stop_the_next() {
-    let rig = Rig::new();
-    let name = rig.create(&[]);
-    let locks = "packed-refs.lock refs/sandmount/last.lock refs/sandmount/landed/$(git rev-parse HEAD).lock";
-    rig.exec(&name, &format!("put c 1; cd .git; mkdir -p refs/sandmount/landed; touch {locks}"));
-    assert_eq!(rig.sync(&name), ["c: 1"]);
-    assert!(rig.sync(&name).is_empty());
-    rig.host.sandmount(&["rm", &name]).ok();
-}
-
-#[test]
-fn the_locks_that_a_killed_sync_left_on_the_host_do_not_stop_the_next() {
-    let rig = Rig::new();
-    let name = rig.create(&[]);
-    let tip = rig.exec(&name, "put c 1; git rev-parse HEAD");
-    rig.sh(&format!("mkdir -p .git/refs/sandmount/in; touch .git/refs/sandmount/in/{tip}.lock"));
-    assert_eq!(rig.sync(&name), ["c: 1"]);
-    assert_eq!(rig.refs(), "refs/heads/main");
-
-    // This one may be the user's own git's, so it stays.
-    rig.exec(&name, "put c 2");
-    rig.sh("touch .git/packed-refs.lock");
-    assert_eq!(rig.sync(&name), ["c: 2"]);
-    rig.host.sandmount(&["rm", &name]).ok();
-    assert!(rig.host.path("repo/.git/packed-refs.lock").exists());
-}
-
-#[test]
-fn what_the_host_commits_meanwhile_is_merged() {
-    let rig = Rig::new();
-    let name = rig.create(&[]);
-    let theirs = rig.exec(&name, "put a 2; git rev-parse HEAD");
-    let ours = rig.sh("put b 2; git rev-parse HEAD");
-    assert_eq!(rig.sync(&name), ["a: 2"]);
-    assert_eq!(
-        rig.sh("git log -1 --format=%P; cat a b; git status --short"),
-        format!("{ours} {theirs}\n2\n2")
-    );
-}
-
-#[test]
-fn on_a_conflict_the_work_stays_on_a_branch_and_the_host_is_not_mid_merge() {
-    let rig = Rig::new();
-    rig.create(&["--name", "job"]);
-    let theirs = rig.exec("job", "put a theirs; git rev-parse HEAD");
-    let ours = rig.sh("put a ours; git rev-parse HEAD");
-    rig.host.sandmount(&["sync", "job"]).fails(3, "both sides changed a").fails(3, "git merge sandmount/job");
-    assert_eq!(rig.sh("git rev-parse HEAD sandmount/job; git status --short"), format!("{ours}\n{theirs}"));
-    assert!(!rig.host.path("repo/.git/MERGE_HEAD").exists());
-
-    rig.sh("git merge -qs ours -m settled sandmount/job");
-    assert!(rig.sync("job").is_empty());
-    assert_eq!(rig.refs(), "refs/heads/main");
-}
-
-#[test]
-fn the_hosts_uncommitted_edits_are_never_stashed_reset_or_overwritten() {
-    let rig = Rig::new();
-    rig.sh("put .gitignore .env; git config merge.autoStash true; echo mine > b; echo staged > s; git add s");
-    let created =
-        rig.host.sandmount(&["create", "--provider", &provider(), "--name", "job", "--git", "repo"]);
-    created.fails(0, "without your edits to b, s");
-    rig.exec("job", "put a 2");
-    assert_eq!(rig.sync("job"), ["a: 2"]);
-    assert_eq!(rig.sh("git status --short"), " M b\nA  s");
-
-    for (file, undo) in [("b", "git checkout -q b"), ("untracked", "rm untracked"), (".env", "rm .env")] {
-        rig.sh(&format!("echo mine > {file}"));
-        rig.exec("job", &format!("echo theirs > {file}; git add -f {file}; git commit -qm {file}"));
-        rig.host.sandmount(&["sync", "job"]).fails(3, file);
-        assert_eq!(rig.sh(&format!("cat {file}; git stash list")), "mine");
-        rig.sh(undo);
-        assert_eq!(rig.sync("job"), [file]);
-    }
-}
-
-#[test]
-fn a_named_branch_is_made_and_then_continued() {
-    let rig = Rig::new();
-    assert_eq!(rig.run(&["--branch", "agent/fix"], "put c 1; git branch --show-current").ok(), "agent/fix\n");
-    assert_eq!(
-        rig.run(&["--branch", "agent/fix"], "cat c; put c 2").fails(0, "1 new commit on agent/fix").stdout,
-        "1\n"
-    );
-    rig.run(&["--name", "job", "--strategy", "branch"], "put d 1").ok();
-    assert_eq!(
-        rig.sh("git log --format=%s main..agent/fix; git log --format=%s main..sandmount/job"),
-        "c: 2\nc: 1\nd: 1"
-    );
-    assert_eq!(rig.sh("git branch --show-current; ls"), "main\na\nb");
-}
-
-#[test]
-fn five_sandboxes_syncing_at_once_lose_nothing() {
-    let rig = Rig::new();
-    let names = ["p", "q", "r", "s", "t"];
-    for name in names {
-        rig.create(&["--name", name]);
-        rig.exec(name, &format!("put {name} 1"));
-    }
-    std::thread::scope(|scope| {
-        for name in names {
-            let rig = &rig;
-            scope.spawn(move || assert_eq!(rig.sync(name), [format!("{name}: 1")]));
-        }
-    });
-    assert_eq!(rig.sh("echo *; git status --short; git fsck --no-dangling"), "a b p q r s t");
-    assert_eq!(rig.refs(), "refs/heads/main");
-}
-
-#[test]
 fn a_fork_has_the_commits_so_far_and_a_branch_of_its_own() {
     if lacks(Feature::Fork) {
         return;
@@ -254,27 +157,52 @@ fn a_fork_has_the_commits_so_far_and_a_branch_of_its_own() {
 }
 
 #[test]
-fn a_profile_gives_each_key_its_branch() {
+fn rm_refuses_unsynced_commits_however_the_sandbox_stopped() {
     let rig = Rig::new();
-    rig.host.write("config.toml", "[profiles.fix]\ngit = 'repo'\nbranch = 'fix/{key}'\n");
-    let name = create(&rig.host, &["--config", "config.toml", "--profile", "fix", "--key", "17"]);
-    rig.exec(&name, "put c 1");
-    rig.host.sandmount(&["hibernate", &name]).ok();
-    create(&rig.host, &["--config", "config.toml", "--profile", "fix", "--key", "17"]);
-    assert_eq!(rig.sync(&name), ["c: 1"]);
-    assert_eq!(rig.sh("git show fix/17:c"), "1");
+    rig.create(&["--name", "job"]);
+    rig.exec("job", "put c 1; echo draft > d");
+    rig.host.sandmount(&["rm", "job"]).fails(3, "sandmount sync job");
+    assert_eq!(rig.host.status("job"), "running");
+    rig.host.kill_supervisor("job");
+    for _ in 0..2 {
+        rig.host.sandmount(&["rm", "job"]).fails(3, "commits that the host lacks");
+        assert_eq!(rig.host.status("job"), "hibernated");
+    }
+    if can(Feature::Fork) {
+        rig.host.sandmount(&["fork", "job", "copy"]).ok();
+        rig.host.sandmount(&["rm", "--force", "copy"]).ok();
+    }
+    assert_eq!(rig.sh("git rev-list --all --count"), "2");
+
+    rig.sync("job");
+    rig.host.sandmount(&["rm", "job"]).fails(0, "sandmount/job-uncommitted");
+    assert!(rig.host.sandbox_folders().is_empty());
 }
 
 #[test]
-fn what_an_amend_took_out_is_not_merged_back_in() {
+fn a_ttl_removes_only_a_sandbox_with_nothing_to_bring_home() {
+    if lacks(Feature::Fork) {
+        return;
+    }
     let rig = Rig::new();
-    rig.create(&["--name", "job", "--branch", "fix"]);
-    rig.exec("job", "echo 1 > secret; git add secret; put c 1");
-    rig.sync("job");
-    rig.exec("job", "git rm -q secret; git commit -q --amend -m amended");
-    rig.host.sandmount(&["sync", "job"]).fails(3, "the sandbox has replaced the commit");
-    rig.sh("git branch -f fix sandmount/job");
-    rig.exec("job", "put d 1");
-    assert_eq!(rig.sync("job"), ["d: 1"]);
-    assert_eq!(rig.sh("git ls-tree --name-only fix"), "a\nb\nc\nd");
+    rig.create(&["--name", "busy"]);
+    rig.exec("busy", "put c 1");
+    rig.host.sandmount(&["fork", "busy", "old", "--ttl", "1ms"]).ok();
+    wait_for_status(&rig.host, "old", "hibernated");
+    assert_eq!(rig.host.sandmount(&["prune"]).ok(), "");
+    assert_eq!(rig.sync("old"), ["c: 1"]);
+    wait_for("its removal", || (rig.host.sandbox_folders() == ["busy"]).then_some(()));
+}
+
+#[test]
+fn no_mount_lets_the_sandbox_write_to_the_hosts_repository() {
+    if lacks(Feature::HostFolders) {
+        return;
+    }
+    let rig = Rig::new();
+    for source in [".", "./repo", "./repo/.git/hooks"] {
+        rig.run(&["-v", &format!("{source}:/host")], "true").fails(125, "write to the host's .git");
+    }
+    let name = rig.create(&["-v", "./repo:/seen:ro"]);
+    rig.host.sandmount(&["mounts", "add", &name, "-v", "./repo:/host"]).fails(1, "write to the host's .git");
 }

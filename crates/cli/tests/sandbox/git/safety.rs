@@ -1,22 +1,6 @@
 //! Nothing that the sandbox put in its repository runs on the host, or reaches its terminal.
 
-use super::super::{Feature, lacks};
-use super::Rig;
-
-/// Plants a script as every kind of program that git runs, in tracked files and in the sandbox's `.git`.
-pub(super) const PLANT: &str = r#"
-    mkdir -p hooks; printf '#!/bin/sh\ntouch "$HOME/ran"; cat\n' > run.sh; chmod +x run.sh
-    for hook in post-merge post-checkout post-index-change reference-transaction pre-merge-commit; do
-        cp run.sh hooks/$hook
-    done
-    echo '* filter=project merge=project' > .gitattributes
-    git add .; git commit -qm planted
-    cp hooks/* "$(git rev-parse --git-path hooks)"
-    git config core.sshCommand ./run.sh; git config uploadpack.packObjectsHook ./run.sh"#;
-
-/// The host's own settings point at tracked files, as many projects' do.
-pub(super) const TRUST: &str = "git config core.hooksPath hooks; git config core.fsmonitor ./run.sh
-    for key in filter.project.smudge filter.project.clean merge.project.driver; do git config $key ./run.sh; done";
+use crate::conformance::git::{PLANT, Rig, TRUST};
 
 #[test]
 fn hooks_filters_and_merge_drivers_from_the_sandbox_do_not_run() {
@@ -55,17 +39,4 @@ fn a_subject_cannot_inject_terminal_escapes() {
     let rig = Rig::new();
     let ran = rig.run(&[], r#"git commit -q --allow-empty -m "$(printf 'x\033[2Jy')""#).fails(0, "[2Jy");
     assert!(!ran.stderr.contains('\x1b'));
-}
-
-#[test]
-fn no_mount_lets_the_sandbox_write_to_the_hosts_repository() {
-    if lacks(Feature::HostFolders) {
-        return;
-    }
-    let rig = Rig::new();
-    for source in [".", "./repo", "./repo/.git/hooks"] {
-        rig.run(&["-v", &format!("{source}:/host")], "true").fails(125, "write to the host's .git");
-    }
-    let name = rig.create(&["-v", "./repo:/seen:ro"]);
-    rig.host.sandmount(&["mounts", "add", &name, "-v", "./repo:/host"]).fails(1, "write to the host's .git");
 }

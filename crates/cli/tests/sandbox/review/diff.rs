@@ -2,65 +2,9 @@
 
 use serde_json::json;
 
-use super::super::{Feature, lacks};
-use super::{EDIT, Rig};
 use crate::common::Ran;
-
-#[test]
-fn every_kind_of_change_is_shown() {
-    for rig in Rig::on_each_source() {
-        rig.outside("mkdir src; for n in 1 2 3 4; do echo $n > src/$n; done; echo x > tool; echo old > name");
-        rig.stage(&format!(
-            r"{EDIT}; mv src lib; mv name renamed; chmod 755 tool; ln -s dir/c link; mkdir empty
-            printf '\0\1' > image; seq 300000 > huge"
-        ));
-        let expected = "\
-diff --git a/workspace/a b/workspace/a
---- a/workspace/a
-+++ b/workspace/a
-@@ -1 +1 @@
--a
-+edited
-diff --git a/workspace/b b/workspace/b
-deleted file mode 100644
---- a/workspace/b
-+++ /dev/null
-@@ -1 +0,0 @@
--b
-diff --git a/workspace/dir/new b/workspace/dir/new
-new file mode 100644
---- /dev/null
-+++ b/workspace/dir/new
-@@ -0,0 +1 @@
-+new
-# /workspace/empty: new folder, mode 755
-diff --git a/workspace/huge b/workspace/huge
-new file mode 100644
-# /workspace/huge: too large to show, 1988895 bytes
-diff --git a/workspace/image b/workspace/image
-new file mode 100644
-# /workspace/image: binary, 2 bytes
-# 4 files renamed from /workspace/src/ to /workspace/lib/
-diff --git a/workspace/link b/workspace/link
-new file mode 120000
---- /dev/null
-+++ b/workspace/link
-@@ -0,0 +1 @@
-+dir/c
-\\ No newline at end of file
-diff --git a/workspace/name b/workspace/renamed
-rename from workspace/name
-rename to workspace/renamed
-diff --git a/workspace/tool b/workspace/tool
-old mode 100644
-new mode 100755
-";
-        assert_eq!(rig.sandmount("diff job").ok(), expected);
-        rig.sandmount("apply job").ok();
-        let applied = rig.outside("echo *; cat lib/4 link renamed; stat -c %a tool; wc -c < huge");
-        assert_eq!(applied, "a dir empty huge image lib link renamed tool\n4\nc\nold\n755\n1988895\n");
-    }
-}
+use crate::conformance::review::{EDIT, Rig};
+use crate::conformance::{Feature, lacks};
 
 #[test]
 fn stat_json_and_colour_tell_the_same() {

@@ -1,8 +1,8 @@
 //! Repositories of every shape work, or get a clear message.
 
-use super::super::{Feature, Storage, create, lacks};
-use super::Rig;
 use crate::common::Host;
+use crate::conformance::git::Rig;
+use crate::conformance::{Feature, Storage, create, lacks};
 use crate::images::registry::busybox_root;
 
 #[test]

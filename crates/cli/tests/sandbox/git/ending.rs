@@ -1,10 +1,9 @@
 //! No way of ending a sandbox drops its work, short of force.
 
 use sandmount::{GitSpec, SandboxSpec};
-use sandmount_testkit::wait_for;
 
-use super::super::{Feature, Storage, can, lacks, sandbox, wait_for_status};
-use super::Rig;
+use crate::conformance::git::Rig;
+use crate::conformance::{Storage, sandbox};
 
 #[test]
 fn uncommitted_work_other_branches_and_stashes_are_saved_and_named() {
@@ -45,44 +44,6 @@ fn run_keeps_a_sandbox_whose_commits_did_not_land() {
     assert_eq!(rig.host.status("job"), "hibernated");
     rig.host.sandmount(&["rm", "job"]).ok();
     assert_eq!(rig.sh("git show sandmount/job:a; cat a"), "2\nmine");
-}
-
-#[test]
-fn rm_refuses_unsynced_commits_however_the_sandbox_stopped() {
-    let rig = Rig::new();
-    rig.create(&["--name", "job"]);
-    rig.exec("job", "put c 1; echo draft > d");
-    rig.host.sandmount(&["rm", "job"]).fails(3, "sandmount sync job");
-    assert_eq!(rig.host.status("job"), "running");
-    rig.host.kill_supervisor("job");
-    for _ in 0..2 {
-        rig.host.sandmount(&["rm", "job"]).fails(3, "commits that the host lacks");
-        assert_eq!(rig.host.status("job"), "hibernated");
-    }
-    if can(Feature::Fork) {
-        rig.host.sandmount(&["fork", "job", "copy"]).ok();
-        rig.host.sandmount(&["rm", "--force", "copy"]).ok();
-    }
-    assert_eq!(rig.sh("git rev-list --all --count"), "2");
-
-    rig.sync("job");
-    rig.host.sandmount(&["rm", "job"]).fails(0, "sandmount/job-uncommitted");
-    assert!(rig.host.sandbox_folders().is_empty());
-}
-
-#[test]
-fn a_ttl_removes_only_a_sandbox_with_nothing_to_bring_home() {
-    if lacks(Feature::Fork) {
-        return;
-    }
-    let rig = Rig::new();
-    rig.create(&["--name", "busy"]);
-    rig.exec("busy", "put c 1");
-    rig.host.sandmount(&["fork", "busy", "old", "--ttl", "1ms"]).ok();
-    wait_for_status(&rig.host, "old", "hibernated");
-    assert_eq!(rig.host.sandmount(&["prune"]).ok(), "");
-    assert_eq!(rig.sync("old"), ["c: 1"]);
-    wait_for("its removal", || (rig.host.sandbox_folders() == ["busy"]).then_some(()));
 }
 
 #[tokio::test]
