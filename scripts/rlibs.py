@@ -21,6 +21,7 @@ class Metadata:
     def __init__(self, target: str = "host-tuple") -> None:
         command = ["cargo", "metadata", "--locked", "--format-version=1", f"--filter-platform={target}"]
         said = json.loads(subprocess.check_output(command, cwd=REPOSITORY))
+        self.target = Path(said["target_directory"])
         self.packages: dict[str, Any] = {package["id"]: package for package in said["packages"]}
         self.members: dict[str, str] = {self.packages[id]["name"]: id for id in said["workspace_members"]}
         self.edges = {node["id"]: node["deps"] for node in said["resolve"]["nodes"]}
