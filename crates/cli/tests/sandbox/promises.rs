@@ -131,15 +131,25 @@ const PROMISES: &[(&str, &[&str])] = &[
     ),
     (
         "in a root process that the workload cannot read",
-        &["sandbox/conformance/isolation a_read_only_bucket_holds_and_its_keys_are_out_of_reach"],
+        &[
+            "sandbox/conformance/isolation a_read_only_bucket_holds_and_its_keys_are_out_of_reach",
+            "sandbox/providers/rented/mounts keys_are_kept_from_the_workload_and_from_the_disk_and_the_executable_is_sent_once",
+        ],
     ),
     (
         "a server's callers get it only through a profile",
         &["sandbox/server/e2b/guards the_policy_and_the_limits_hold"],
     ),
     (
+        "whose confinement also holds in a microVM, a container and [a pod]",
+        &["sandbox/providers/kubernetes/pods the_workload_has_only_the_network_that_its_rules_give"],
+    ),
+    (
         "whatever its image",
-        &["sandbox/providers/kubernetes/pods nothing_of_the_image_runs_before_the_agent_has_confined_itself"],
+        &[
+            "sandbox/providers/kubernetes/pods nothing_of_the_image_runs_before_the_agent_has_confined_itself",
+            "sandbox/providers/kubernetes/failures a_sidecar_that_is_linked_dynamically_is_refused",
+        ],
     ),
     ("It is still not the host's root", &["sandbox/confinement a_privileged_root_is_not_the_hosts"]),
     (
