@@ -55,6 +55,11 @@ mod conformance {
     suites! {
         sandbox: Some(Workspace::new()),
     }
+
+    #[tokio::test]
+    async fn the_table_has_what_it_declares() {
+        check_row("Another sandbox", &*Workspace::new());
+    }
 }
 
 #[test]

@@ -5,53 +5,24 @@ use sandmount_testkit::FileServer;
 
 use crate::*;
 
-const CHAPTER: &str = include_str!("../../../../docs/mounts.md");
-
-fn row(name: &str, store: &dyn Store) -> String {
-    let (can, nature) = (store.capabilities(), store.nature());
-    let list = |items: &[(bool, &str)]| {
-        Vec::from_iter(items.iter().filter(|(has, _)| *has).map(|(_, what)| *what)).join(", ")
-    };
-    let cells = [
-        name.to_owned(),
-        list(&[
-            (can.conditional_write, "write"),
-            (can.conditional_copy, "copy"),
-            (can.conditional_delete, "delete"),
-        ]),
-        list(&[
-            (nature.directories, "directories"),
-            (nature.rename, "rename"),
-            (nature.posix, "modes and symlinks"),
-        ]),
-        list(&[(nature.flat_listing, "yes")]),
-        format!("{},{:03}", can.max_key_len / 1000, can.max_key_len % 1000),
-        list(&[(
-            can.max_object_size < 1 << 60,
-            &format!("{:.0} TiB", can.max_object_size as f64 / (1u64 << 40) as f64),
-        )]),
-    ];
-    format!("| {} |\n", cells.join(" | ")).replace("|  |", "| |").replace("|  |", "| |")
-}
-
 #[tokio::test]
 async fn the_table_has_what_each_store_declares() {
     // Making a store sends nothing.
     let made = |fields: &str| {
         open_mount(&MountSpec::parse_long(format!("path=/x,source={fields}")).unwrap()).unwrap()
     };
-    let mut rows = Vec::from(
-        [
-            ("AWS", "s3://b,anonymous=true"),
-            ("R2", "s3://b,anonymous=true,endpoint=account.r2.cloudflarestorage.com"),
-            ("Other S3, and Google's", "s3://b,anonymous=true,endpoint=store.example"),
-            ("Other S3, and Google's", "gs://b,access_key_id=id,secret_access_key=secret"),
-            ("Cloud Storage", "gs://b,anonymous=true"),
-            ("Azure", "az://c,account=me,anonymous=true"),
-            ("Dropbox", "dropbox:///,token=token"),
-        ]
-        .map(|(name, fields)| row(name, &*made(fields))),
-    );
+    let clouds = [
+        ("AWS", "s3://b,anonymous=true"),
+        ("R2", "s3://b,anonymous=true,endpoint=account.r2.cloudflarestorage.com"),
+        ("Other S3, and Google's", "s3://b,anonymous=true,endpoint=store.example"),
+        ("Other S3, and Google's", "gs://b,access_key_id=id,secret_access_key=secret"),
+        ("Cloud Storage", "gs://b,anonymous=true"),
+        ("Azure", "az://c,account=me,anonymous=true"),
+        ("Dropbox", "dropbox:///,token=token"),
+    ];
+    for (name, fields) in clouds {
+        check_row(name, &*made(fields));
+    }
     // These learn what they can do from their servers.
     let servers = [
         ("SFTP on OpenSSH", FileServer::Sshd),
@@ -68,10 +39,7 @@ async fn the_table_has_what_each_store_declares() {
         .chain(bucket.as_ref().map(|store| ("rclone on a bucket", &**store)));
     for (name, store) in stores {
         store.list(&List::default()).await.unwrap();
-        rows.push(row(name, store));
-    }
-    for row in rows {
-        assert!(CHAPTER.contains(&row), "docs/mounts.md lacks {row}");
+        check_row(name, store);
     }
 }
 

@@ -1,6 +1,7 @@
 //! What every `Store` promises. The executable's tests include it too, for the store that needs a sandbox.
 
 mod cases;
+mod manual;
 mod natures;
 
 use std::io::Write as _;
@@ -11,6 +12,7 @@ use futures_util::TryStreamExt;
 use sandmount_store::*;
 
 pub(crate) use self::cases::*;
+pub(crate) use self::manual::check_row;
 pub(crate) use self::natures::*;
 
 pub(crate) const MIB: usize = 1 << 20;
