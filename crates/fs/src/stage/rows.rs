@@ -12,7 +12,6 @@ use sandmount_spec::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Shape, Stage, Staged};
-use crate::Owner;
 use crate::content::{Content, DataRow, Headers};
 use crate::journal::{Contents, Edit, Journal, SPOOL_DIR, require_sound};
 use crate::key::{self, Key};
@@ -20,6 +19,7 @@ use crate::outbox::Withheld;
 use crate::sidecar::{Timestamp, is_target};
 use crate::spool::{Snapshot, Spool};
 use crate::tree::Meta;
+use crate::{Owner, Staging};
 
 /// A row's id is this and the path.
 const PREFIX: &str = "staged/";
@@ -75,7 +75,7 @@ pub(crate) fn count_changes(rows: &[(String, String)]) -> io::Result<usize> {
 fn unchecked(rows: &[(String, String)]) -> io::Result<Stage> {
     let (mut stage, spool) = (Stage::default(), Spool::new(Default::default(), 0));
     spool.keep_files(true);
-    stage.load(rows, |_, file, size, crc32| Ok(Some(Arc::new(spool.assume(file, size, crc32)))))?;
+    stage.load(rows, |file, size, crc32| Ok(Some(Arc::new(spool.assume(file, size, crc32)))))?;
     Ok(stage)
 }
 
@@ -154,20 +154,27 @@ impl Stage {
     /// Fills an empty stage from the journal's rows, checking the snapshots. A path whose bytes are
     /// damaged goes back to what the source has.
     pub(crate) fn restore(&mut self, rows: &[(String, String)], spool: &Arc<Spool>) -> io::Result<Withheld> {
-        let mut adopted = HashMap::new();
-        let withheld = self.load(rows, |is_ignored, file, size, crc32| {
-            if let Some(snapshot) = adopted.get(&file) {
-                return Ok(Option::clone(snapshot));
-            }
-            // Build output can be large, and every review and wake would read it all.
-            let snapshot = match is_ignored && spool.is_from_this_boot(file, size) {
-                true => Some(spool.assume(file, size, crc32)),
-                false => spool.adopt(file, size, crc32)?,
-            };
-            Ok(adopted.entry(file).or_insert(snapshot.map(Arc::new)).clone())
-        })?;
+        let is_ignored = |settings: &Staging, path: &str| settings.scratch || settings.ignore.covers(path);
+        let (ignored, reviewed): (Vec<_>, Vec<_>) = rows.iter().partition(|(id, _)| {
+            id.strip_prefix(PREFIX).is_some_and(|path| is_ignored(&self.settings, path))
+        });
+        let (mut adopted, mut withheld) = (HashMap::new(), Vec::new());
+        // A file may have links among both, so those that can be applied go first.
+        for (rows, are_ignored) in [(reviewed, false), (ignored, true)] {
+            withheld.extend(self.load(rows, |file, size, crc32| {
+                if let Some(snapshot) = adopted.get(&file) {
+                    return Ok(Option::clone(snapshot));
+                }
+                // Build output can be large, and every review and wake would read it all.
+                let snapshot = match are_ignored && spool.is_from_this_boot(file, size) {
+                    true => Some(spool.assume(file, size, crc32)),
+                    false => spool.adopt(file, size, crc32)?,
+                };
+                Ok(adopted.entry(file).or_insert(snapshot.map(Arc::new)).clone())
+            })?);
+        }
         for (path, staged) in &mut self.entries {
-            let now = (self.settings.scratch || self.settings.ignore.covers(path), self.plain);
+            let now = (is_ignored(&self.settings, path), self.plain);
             if (staged.ignored, staged.plain) != now {
                 (staged.ignored, staged.plain) = now;
                 self.unsaved.insert(path.clone());
@@ -176,24 +183,21 @@ impl Stage {
         Ok(withheld)
     }
 
-    /// `adopt` is told first whether the path is ignored.
-    fn load(
+    fn load<'a>(
         &mut self,
-        rows: &[(String, String)],
-        mut adopt: impl FnMut(bool, u64, u64, u32) -> io::Result<Option<Arc<Snapshot>>>,
+        rows: impl IntoIterator<Item = &'a (String, String)>,
+        mut adopt: impl FnMut(u64, u64, u32) -> io::Result<Option<Arc<Snapshot>>>,
     ) -> io::Result<Withheld> {
         let mut withheld = Vec::new();
-        for (path, value) in rows.iter().filter_map(|(id, value)| Some((id.strip_prefix(PREFIX)?, value))) {
+        for (path, value) in
+            rows.into_iter().filter_map(|(id, value)| Some((id.strip_prefix(PREFIX)?, value)))
+        {
             let StagedRow { before, after, same_bytes, ignored, plain, mount_point, approved } =
                 serde_json::from_str(value)?;
             let is_path = key::is_path(path) && !key::is_dir(path);
             require_sound(path, is_path && before.iter().chain(&after).all(ItemRow::is_sound))?;
             let (path, file) = (Key::from(path), after.as_ref().and_then(ItemRow::spool_file));
-            let mut item = |row: Option<ItemRow>| {
-                row.map_or(Ok(None), |row| {
-                    row.into_item(|file, size, crc32| adopt(ignored, file, size, crc32))
-                })
-            };
+            let mut item = |row: Option<ItemRow>| row.map_or(Ok(None), |row| row.into_item(&mut adopt));
             let (before, after) = (item(before)?, item(after)?);
             if after.is_none() && file.is_some() {
                 withheld.extend((!ignored).then(|| (path.clone(), file)));

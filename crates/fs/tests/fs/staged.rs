@@ -333,6 +333,22 @@ async fn damaged_data_is_set_aside_and_the_other_changes_stay() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn damage_is_found_in_a_file_that_also_has_an_ignored_name() {
+    let staging = Staging { ignore: globs(&["*.o"]), scratch: false };
+    let mut rig = Rig::on(&store(LOCAL, &[]), |options| options.staging = Some(staging)).await;
+    rig.put("a.o", "damaged").await.unwrap();
+    rig.ln("a.o", "program").await.unwrap();
+    rig.flush().await.unwrap();
+    assert_eq!(rig.diff().await, ["A program"]);
+    let damaged = rig.spool_files().remove(0);
+    rig.abandon().await;
+    std::fs::write(damaged, "DAMAGED").unwrap();
+    rig.reopen().await.unwrap();
+    assert_eq!(rig.diff().await, NOTHING);
+    assert_eq!(rig.activity().set_aside.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_apply_never_follows_a_symlink_or_removes_what_was_not_shown() {
     let (store, outside) = (store(LOCAL, &[("d/f", "old"), ("x/old", "old")]), tempfile::tempdir().unwrap());
     let rig = Rig::staged(&store).await;
