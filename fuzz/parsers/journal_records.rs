@@ -9,6 +9,7 @@ use std::path::Path;
 use sandmount_fs::{Staging, pending_work, staged_changes};
 
 use super::rig::{Rig, store_with};
+use super::store::{Fault, NEVER, Op};
 use super::view::{is_path, view};
 
 pub(crate) fn check(input: &[u8]) -> bool {
@@ -19,8 +20,9 @@ pub(crate) fn check(input: &[u8]) -> bool {
         let rows: Vec<_> = text.lines().filter_map(|line| line.split_once('\t')).collect();
         let is_staged = rows.iter().any(|(id, _)| id.starts_with("staged/"));
 
-        // Whatever it holds, the mount opens, and shows the same after a crash.
-        store.swallow_changes();
+        // Whatever it holds, the mount opens, and shows the same after a crash. No work may end meanwhile,
+        // and a look alone ends some: removing a directory that has no marker uncovers what others put there.
+        store.set_rule(|op, _| (op.changes() || op == Op::Stat).then_some(Fault::Slow(NEVER, NEVER)));
         let mut rig = Rig::on(&store, |options| {
             options.staging = is_staged.then(Staging::default);
             plant(&options.state_dir, &options.target, &rows);
