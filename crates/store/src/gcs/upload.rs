@@ -143,7 +143,8 @@ impl Gcs {
             return Ok(Some(self.client.parse::<Resource>(reply).await?.version()));
         }
         let stored = match header(reply.headers(), "range") {
-            None => Some(0),
+            // An emulator says the second when it has nothing. The service ignores bytes that it has already.
+            None | Some("bytes=0-0") => Some(0),
             Some(range) => {
                 range.strip_prefix("bytes=0-").and_then(|last| last.parse::<u64>().ok()?.checked_add(1))
             }

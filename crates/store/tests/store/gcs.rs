@@ -78,6 +78,17 @@ async fn a_cut_upload_goes_on_from_what_the_store_has() {
 }
 
 #[tokio::test]
+async fn an_upload_of_which_nothing_arrived_goes_on_from_its_start() {
+    for cloud in [Cloud::gcs(), Cloud::gcs_emulator()].into_iter().flatten() {
+        let (proxy, store) = cloud.proxied();
+        proxy.once(|request| request.method == "PUT", || Some(Fault::Drop));
+        let data = noise(1, LARGE);
+        put(&*store, "key", &data, absent()).await;
+        assert!(content(&*store, "key").await == data);
+    }
+}
+
+#[tokio::test]
 async fn an_upload_that_fails_is_cancelled_and_its_session_is_in_no_message() {
     let Some(cloud) = Cloud::gcs() else { return };
     let (proxy, store) = cloud.proxied();

@@ -2,6 +2,7 @@
 
 use rustix::process::Signal;
 
+use super::gcs_emulator::answers;
 use super::{Container, DropboxStandIn, EmulatedBucket, GcsStandIn, Tokens};
 use crate::Backend;
 
@@ -33,7 +34,11 @@ impl Backend {
             keys: vec![("endpoint", ENDPOINT.into()), ("token", "the-first-one".into())],
             wrong_keys: (vec![("token", "{".into())], "not valid JSON"),
             missing_source: ("gs://missing".into(), "no bucket `missing`"),
-            restart: Box::new(move || server.restart(Signal::KILL)),
+            restart: Box::new(move || {
+                // It rewrites its index in place, and takes requests in turn. So after this one it is safe to kill.
+                assert!(answers(port));
+                server.restart(Signal::KILL);
+            }),
             rotate: Box::new(|| vec![("token", "the-second-one".into())]),
         })
     }

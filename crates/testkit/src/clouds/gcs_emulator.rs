@@ -47,6 +47,10 @@ fn serve(program: &Path, port: u16, data: Option<&Path>) -> Daemon {
             None => command.arg("--in-memory"),
         };
     });
-    daemon.wait_until(|| agent().get(format!("http://127.0.0.1:{port}/")).call().is_ok());
+    daemon.wait_until(|| answers(port));
     daemon
+}
+
+pub(super) fn answers(port: u16) -> bool {
+    agent().get(format!("http://127.0.0.1:{port}/")).call().is_ok()
 }
