@@ -40,6 +40,12 @@ pub struct Staging {
     pub scratch: bool,
 }
 
+impl Staging {
+    fn ignores(&self, path: &str) -> bool {
+        self.scratch || self.ignore.covers(path)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Stage {
     settings: Staging,
@@ -112,7 +118,7 @@ impl Stage {
         entries.entry(path.clone()).or_insert_with(|| Staged {
             after: before.clone(),
             before,
-            ignored: settings.scratch || settings.ignore.covers(path),
+            ignored: settings.ignores(path),
             plain: *plain,
             ..Staged::default()
         })

@@ -12,6 +12,7 @@ use sandmount_spec::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Shape, Stage, Staged};
+use crate::Owner;
 use crate::content::{Content, DataRow, Headers};
 use crate::journal::{Contents, Edit, Journal, SPOOL_DIR, require_sound};
 use crate::key::{self, Key};
@@ -19,7 +20,6 @@ use crate::outbox::Withheld;
 use crate::sidecar::{Timestamp, is_target};
 use crate::spool::{Snapshot, Spool};
 use crate::tree::Meta;
-use crate::{Owner, Staging};
 
 /// A row's id is this and the path.
 const PREFIX: &str = "staged/";
@@ -154,10 +154,9 @@ impl Stage {
     /// Fills an empty stage from the journal's rows, checking the snapshots. A path whose bytes are
     /// damaged goes back to what the source has.
     pub(crate) fn restore(&mut self, rows: &[(String, String)], spool: &Arc<Spool>) -> io::Result<Withheld> {
-        let is_ignored = |settings: &Staging, path: &str| settings.scratch || settings.ignore.covers(path);
-        let (ignored, reviewed): (Vec<_>, Vec<_>) = rows.iter().partition(|(id, _)| {
-            id.strip_prefix(PREFIX).is_some_and(|path| is_ignored(&self.settings, path))
-        });
+        let (ignored, reviewed): (Vec<_>, Vec<_>) = rows
+            .iter()
+            .partition(|(id, _)| id.strip_prefix(PREFIX).is_some_and(|path| self.settings.ignores(path)));
         let (mut adopted, mut withheld) = (HashMap::new(), Vec::new());
         // A file may have links among both, so those that can be applied go first.
         for (rows, are_ignored) in [(reviewed, false), (ignored, true)] {
@@ -174,7 +173,7 @@ impl Stage {
             })?);
         }
         for (path, staged) in &mut self.entries {
-            let now = (is_ignored(&self.settings, path), self.plain);
+            let now = (self.settings.ignores(path), self.plain);
             if (staged.ignored, staged.plain) != now {
                 (staged.ignored, staged.plain) = now;
                 self.unsaved.insert(path.clone());
