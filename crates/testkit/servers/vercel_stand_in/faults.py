@@ -6,6 +6,7 @@
 | `410` | `sandbox_stream_closed`: the API lost touch with a machine that still runs |
 | `lost` | It is done, and the connection closes with no reply |
 | `late` | It is done, and the reply is a 502 |
+| `torn` | The reply's stream breaks within its first record, which for a command has its id |
 | `cut` | The reply's stream breaks within a record |
 | `closed` | The reply's stream ends with the record `sandbox_stream_closed` |
 | `stop` | The session stops first |
@@ -14,21 +15,35 @@
 import random
 import threading
 from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
 
 from . import schema
 from .api import ROUTES
 from .schema import Json
 
-KINDS = "429|500|502|503|410|lost|late|cut|closed|stop"
+KINDS = "429|500|502|503|410|lost|late|torn|cut|closed|stop"
 ANYWHERE = ("429", "500", "503", "lost", "late")
 # For each route, the chance of a fault and those to choose from. Input is most of the traffic.
 WEATHER = {
     **dict.fromkeys(ROUTES, (0.05, ANYWHERE)),
-    "run": (0.1, (*ANYWHERE, "cut", "cut", "closed")),
+    "run": (0.1, (*ANYWHERE, "torn", "cut", "closed")),
     "stdin": (0.005, ANYWHERE),
-    "logs": (0.25, ("429", "503", "410", "cut", "cut", "closed")),
-    "read": (0.05, (*ANYWHERE, "cut")),
+    "logs": (0.25, ("429", "503", "410", "torn", "cut", "closed")),
+    "read": (0.05, (*ANYWHERE, "torn", "cut")),
 }
+# Where a planned fault meets a stream. It is fixed, since a test relies on what the client does next.
+PLANNED_CHUNK = 2
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    chunk: int
+
+    @property
+    def breaks_at(self) -> int | None:
+        """The chunk of a stream with which it comes. If there are fewer, it comes after the last."""
+        return {"torn": 0, "cut": self.chunk, "closed": self.chunk}.get(self.kind)
 
 
 class Faults:
@@ -50,21 +65,22 @@ class Faults:
 
     def report(self, project: str) -> Json:
         with self._lock:
-            left = sum(len(faults) for (owner, _), faults in self._planned.items() if owner == project)
+            left = {route: [*it] for (owner, route), it in self._planned.items() if owner == project and it}
             return {"requests": dict(self._requests[project]), "faultsLeft": left}
 
-    def draw(self, project: str, route: str, identity: int) -> str | None:
+    def draw(self, project: str, route: str, identity: int) -> Fault | None:
         with self._lock:
             self._requests[project][route] += 1
             chance, choices = WEATHER[route]
             fault = None
             if planned := self._planned.get((project, route)):
-                fault = planned.popleft()
+                if kind := planned.popleft():
+                    fault = Fault(kind, PLANNED_CHUNK)
             elif identity in self._just_failed:
                 self._just_failed.remove(identity)
             elif project == self._stormy and random.random() < chance:
-                fault = random.choice(choices)
+                fault = Fault(random.choice(choices), random.randrange(6))
                 self._just_failed.add(identity)
             if fault:
-                self.injected[fault] += 1
+                self.injected[fault.kind] += 1
             return fault

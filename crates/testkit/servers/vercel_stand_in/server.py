@@ -10,7 +10,6 @@ For tests, under `/_stand-in/PROJECT`:
 
 import io
 import json
-import random
 import re
 import tempfile
 from collections.abc import Iterator
@@ -135,7 +134,8 @@ class Handler(BaseHTTPRequestHandler):
     def _serve(self, call: Call) -> None:
         api = self.server.api
         identity = hash((self.command, self.path, "" if call.route == "write" else repr(call.body)))
-        fault = self.server.faults.draw(api.project_of(call) or "", call.route, identity)
+        drawn = self.server.faults.draw(api.project_of(call) or "", call.route, identity)
+        fault, breaks_at = (drawn.kind, drawn.breaks_at) if drawn else (None, None)
         if fault == "410":
             raise Refusal(410, *STREAM_CLOSED)
         if fault and fault.isdigit():
@@ -150,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "lost":
             self.close_connection = True
         elif isinstance(reply, Stream):
-            self._stream(reply, fault)
+            self._stream(reply, fault, breaks_at)
         else:
             self._send(200, reply)
 
@@ -166,17 +166,15 @@ class Handler(BaseHTTPRequestHandler):
     def _chunk(self, data: bytes) -> None:
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
-    def _stream(self, stream: Stream, fault: str | None) -> None:
-        """A fault comes with one of the first few chunks, or after the last."""
+    def _stream(self, stream: Stream, fault: str | None, breaks_at: int | None) -> None:
         self._head(200, f"content-type: {stream.kind}\r\ntransfer-encoding: chunked\r\n")
-        breaks_at = random.randrange(6) if fault in ("cut", "closed") else None
         try:
             for count, chunk in enumerate(stream.chunks):
                 if count == breaks_at:
-                    self._chunk(chunk[: len(chunk) // 2 + 1] if fault == "cut" else chunk)
+                    self._chunk(chunk if fault == "closed" else chunk[: len(chunk) // 2 + 1])
                     break
                 self._chunk(chunk)
-            if fault == "cut":
+            if fault in ("torn", "cut"):
                 raise ConnectionResetError
             if fault == "closed":
                 raise Refusal(410, *STREAM_CLOSED)

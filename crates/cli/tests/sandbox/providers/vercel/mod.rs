@@ -70,7 +70,7 @@ impl Project {
 
     #[track_caller]
     fn assert_faults_were_met(&self) {
-        assert_eq!(self.report()["faultsLeft"], 0);
+        assert_eq!(self.report()["faultsLeft"], json!({}));
     }
 }
 
@@ -96,7 +96,7 @@ fn the_official_python_client_works_on_the_stand_in() {
 fn a_command_runs_once_though_its_start_is_sent_again() {
     let Some(project) = Project::new() else { return };
     project.create(&[]);
-    let plans = [["lost", "late"], ["503", "lost"], ["429", "late"], ["500", "stop"]];
+    let plans = [["lost", "late"], ["503", "lost"], ["429", "late"], ["torn", "torn"], ["500", "stop"]];
     for plan in plans {
         project.plan(json!({ "run": plan, "stdin": ["429", "lost"] }));
         project.host.exec("job", "echo ran >> log").ok();
