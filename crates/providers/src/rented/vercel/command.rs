@@ -1,9 +1,11 @@
 //! A command runs once, and each byte of its input and output passes once, whatever happens to a request.
 //!
 //! A request to start a command that gets no answer may still have started it. So a command first waits for
-//! a line of input, and only the one whose id came back is sent that line. Input has offsets, so it is safe
-//! to send again. Output is replayed from its start, and what has passed already is skipped.
+//! a line of input, and only the one whose id came back is sent that line. The others have their input
+//! closed, which ends them. Input has offsets, so it is safe to send again. Output is replayed from its start,
+//! and what has passed already is skipped.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base64::Engine;
@@ -19,7 +21,7 @@ use super::api::{Api, RULES, STREAM_CLOSED};
 use crate::rented::service::{Call, Fault, Reply, Retries, Rules, escaped, gather};
 use crate::rented::{RemoteCommand, RemoteInput, RemoteOutput, RemoteStreams};
 
-const GATE: [&str; 4] = ["/bin/sh", "-c", r#"read -r _ && exec "$@""#, "sh"];
+const GATE: [&str; 3] = ["/bin/sh", "-c", r#"read -r _ && exec "$@""#];
 const INPUT_RULES: Rules = Rules { retries: 5, ..RULES };
 /// A stream that lasted this long has worked, even if the command said nothing.
 const LASTING: Duration = Duration::from_secs(10);
@@ -28,7 +30,14 @@ const LASTING: Duration = Duration::from_secs(10);
 #[serde(rename_all = "camelCase")]
 struct Command {
     id: String,
+    #[serde(default)]
+    args: Vec<String>,
     exit_code: Option<i32>,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    commands: Vec<Command>,
 }
 
 /// A line of a stream has a `command`, or else a `stream` and `data`.
@@ -68,38 +77,57 @@ async fn next_record(reply: &mut Reply) -> Result<Option<Record>, Fault> {
 
 pub(super) struct Request {
     body: Value,
-    is_gated: bool,
+    /// The name of the shell that waits at its gate, if it has one. No other request has that name.
+    gate: Option<String>,
 }
 
 impl Request {
     pub(super) fn new(command: RemoteCommand, has_input: bool) -> Result<Self> {
         // A command with input waits for a request anyway.
-        let is_gated = has_input || !command.repeatable;
-        let gate = GATE.into_iter().filter(|_| is_gated);
-        let mut args = gate.chain(command.args.iter().map(String::as_str));
+        let gate = (has_input || !command.repeatable).then(|| format!("gate-{:016x}", fastrand::u64(..)));
+        let waiting = gate.iter().flat_map(|name| GATE.into_iter().chain([&**name]));
+        let mut args = waiting.chain(command.args.iter().map(String::as_str));
         let program = args.next().ok_or_else(|| Error::invalid("there is no command"))?;
         let body = json!({
             "command": program,
             "args": args.collect::<Vec<_>>(),
             "env": command.env,
             "sudo": command.as_root,
-            "attachStdin": is_gated,
+            "attachStdin": gate.is_some(),
             "wait": true,
             "logs": true,
         });
-        Ok(Self { body, is_gated })
+        Ok(Self { body, gate })
     }
 
     pub(super) async fn start(&self, api: &Api, session: String) -> Result<Started, Fault> {
         let call = api.in_session(Method::POST, &session, "cmd").json(&self.body);
-        let attempt = || async {
+        let send = || async {
             let mut reply = api.client.once(&call).await?;
             let first = next_record(&mut reply).await?.ok_or_else(Fault::broken)?;
             Ok((first.command.ok_or_else(Reply::malformed)?.id, reply))
         };
-        let (id, reply) = api.client.retrying(&call, attempt).await?;
-        Ok(Started { session, id, reply, is_gated: self.is_gated })
+        let may_have_copies = AtomicBool::new(false);
+        let note = |fault: &Fault| _ = may_have_copies.fetch_or(!fault.had_no_effect(), Ordering::Relaxed);
+        let started = api.client.retrying(&call, || async { send().await.inspect_err(note) }).await;
+        if let Some(gate) = self.gate.as_deref().filter(|_| may_have_copies.into_inner()) {
+            // One that is missed does nothing, and ends with the session.
+            let _ = dismiss_copies(api, &session, gate, started.as_ref().ok().map(|(id, _)| &**id)).await;
+        }
+        let (id, reply) = started?;
+        Ok(Started { session, id, reply, is_gated: self.gate.is_some() })
     }
+}
+
+/// Ends each command that waits at this gate, but for the one that is `kept`.
+async fn dismiss_copies(api: &Api, session: &str, gate: &str, kept: Option<&str>) -> Result<(), Fault> {
+    let Listing { commands } = api.client.json(&api.in_session(Method::GET, session, "cmd")).await?;
+    for Command { id, args, .. } in &commands {
+        if Some(&**id) != kept && args.get(GATE.len() - 1).is_some_and(|name| name == gate) {
+            Running { api, session, id }.write(&[], 0, true).await?;
+        }
+    }
+    Ok(())
 }
 
 pub(super) struct Started {

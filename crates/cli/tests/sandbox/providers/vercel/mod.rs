@@ -93,15 +93,23 @@ fn the_official_python_client_works_on_the_stand_in() {
 }
 
 #[test]
-fn a_command_runs_once_though_its_start_is_sent_again() {
+fn a_command_runs_once_and_leaves_no_copy_though_its_start_is_sent_again() {
     let Some(project) = Project::new() else { return };
     project.create(&[]);
+    let wait_for_copies_to_end = || {
+        let look = "cat /proc/[0-9]*/cmdline 2>/dev/null | grep -q 'ech[o] ran'";
+        wait_for("its copies to end", || (project.host.exec("job", look).code == 1).then_some(()));
+    };
     let plans = [["lost", "late"], ["503", "lost"], ["429", "late"], ["torn", "torn"], ["500", "stop"]];
     for plan in plans {
         project.plan(json!({ "run": plan, "stdin": ["429", "lost"] }));
         project.host.exec("job", "echo ran >> log").ok();
         project.assert_faults_were_met();
+        wait_for_copies_to_end();
     }
+    project.plan(json!({ "run": ["lost", "torn", "late"] }));
+    project.host.exec("job", "echo ran >> log").fails(125, "answered 502");
+    wait_for_copies_to_end();
     assert_eq!(project.host.exec("job", "cat log").ok(), "ran\n".repeat(plans.len()));
 }
 
