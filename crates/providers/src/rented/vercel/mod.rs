@@ -184,20 +184,22 @@ impl IsolatedMachine for VercelMachine {
 
     async fn keep_alive(&self) -> Result<Option<Duration>> {
         let Some(session) = self.session.lock().await.clone() else { return Ok(Some(self.lease)) };
-        let missing = self.lease.saturating_sub(session.time_left());
+        // An extension that was sent again gave more. Counting that, the deadline would next seem to be stuck.
+        let time_left = |session: &Session| session.time_left().min(self.lease);
+        let missing = self.lease - time_left(&session);
         if missing < Duration::from_secs(1) {
-            return Ok(Some(session.time_left()));
+            return Ok(Some(time_left(&session)));
         }
         match self.api.extend(&session.id, missing).await {
             Ok(extended) => {
-                let (left, mut known) = (extended.time_left(), self.session.lock().await);
+                let (left, mut known) = (time_left(&extended), self.session.lock().await);
                 if known.as_ref().is_some_and(|known| known.id == extended.id) {
                     *known = Some(extended);
                 }
                 Ok(Some(left))
             }
             // The plan allows no more, so the session ends when it must.
-            Err(fault) if fault.status() == Some(400) => Ok(Some(session.time_left())),
+            Err(fault) if fault.status() == Some(400) => Ok(Some(time_left(&session))),
             Err(fault) => Err(self.cut_short(fault).await),
         }
     }

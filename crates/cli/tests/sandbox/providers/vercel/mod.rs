@@ -186,6 +186,15 @@ fn a_running_sandbox_puts_off_its_deadline_and_a_hibernated_one_is_stopped() {
 }
 
 #[test]
+fn an_extension_that_is_sent_again_is_not_taken_for_the_last() {
+    let Some(project) = Project::new() else { return };
+    project.plan(json!({ "extend": [null, "lost", "late", null, null] }));
+    project.create(&["--provider-option=lease=30s"]);
+    wait_for("a later extension", || (project.report()["faultsLeft"] == json!({})).then_some(()));
+    assert_eq!(project.host.status("job"), "running");
+}
+
+#[test]
 fn a_machine_that_the_service_stopped_keeps_its_files_and_one_that_expired_is_not_replaced() {
     let Some(project) = Project::new() else { return };
     project.create(&[]);
