@@ -176,7 +176,10 @@ impl Supervisor {
         }
         let mut channel = self.machine.link().open().await?;
         channel.writer.send(&Call::Terminate).await?;
-        channel.reader.reply().await
+        channel.reader.reply::<()>().await?;
+        // That answer may have overtaken what they printed on their way out.
+        self.processes.finish_all().await;
+        Ok(())
     }
 
     pub(super) async fn stop_machine(&self) {

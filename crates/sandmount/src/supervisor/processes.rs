@@ -61,10 +61,24 @@ impl Processes {
         self.is_ending.store(true, Ordering::Relaxed);
     }
 
+    fn live(&self) -> Vec<(u32, Live)> {
+        lock(&self.table).iter().filter_map(|(id, slot)| Some((*id, slot.live.clone()?))).collect()
+    }
+
+    /// Kills the commands that still run, and returns once the last output of each is logged.
+    pub(super) async fn finish_all(&self) {
+        let live = self.live();
+        for (_, live) in &live {
+            kill(&live.control).await;
+        }
+        for (_, live) in &live {
+            live.ended.cancelled().await;
+        }
+    }
+
     /// Leaves each running command with the agent, once its output so far is logged. Returns their ids.
     pub(super) async fn leave_all(&self) -> Vec<u32> {
-        let live: Vec<_> =
-            lock(&self.table).iter().filter_map(|(id, slot)| Some((*id, slot.live.clone()?))).collect();
+        let live = self.live();
         for (id, live) in &live {
             live.control.send(Input::Leave(*id)).await;
             live.ended.cancelled().await;

@@ -9,6 +9,7 @@
 | `torn` | The reply's stream breaks within its first record, which for a command has its id |
 | `cut` | The reply's stream breaks within a record |
 | `closed` | The reply's stream ends with the record `sandbox_stream_closed` |
+| `slow` | Each chunk of the reply's stream takes a second |
 | `stop` | The session stops first |
 """
 
@@ -21,7 +22,7 @@ from . import schema
 from .api import ROUTES
 from .schema import Json
 
-KINDS = "429|500|502|503|410|lost|late|torn|cut|closed|stop"
+KINDS = "429|500|502|503|410|lost|late|torn|cut|closed|slow|stop"
 ANYWHERE = ("429", "500", "503", "lost", "late")
 # For each route, the chance of a fault and those to choose from. Input is most of the traffic.
 WEATHER = {

@@ -12,6 +12,7 @@ import io
 import json
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -170,6 +171,8 @@ class Handler(BaseHTTPRequestHandler):
         self._head(200, f"content-type: {stream.kind}\r\ntransfer-encoding: chunked\r\n")
         try:
             for count, chunk in enumerate(stream.chunks):
+                if fault == "slow":
+                    time.sleep(1)
                 if count == breaks_at:
                     self._chunk(chunk if fault == "closed" else chunk[: len(chunk) // 2 + 1])
                     break

@@ -134,6 +134,20 @@ fn broken_streams_and_lost_input_lose_and_repeat_no_byte() {
 }
 
 #[test]
+fn a_services_last_words_are_logged_though_they_come_late() {
+    let Some(project) = Project::new() else { return };
+    project.create(&[]);
+    let host = &project.host;
+    project.plan(json!({ "run": ["slow"] }));
+    let service = "trap 'echo stopped; exit' TERM; touch up; while :; do sleep 0.05; done";
+    host.sandmount(&["exec", "--service", "job", "--", "sh", "-c", service]).ok();
+    host.exec("job", "until [ -e up ]; do sleep 0.05; done").ok();
+    host.sandmount(&["hibernate", "job"]).ok();
+    assert_eq!(host.sandmount(&["logs", "job", "1"]).ok(), "stopped\n");
+    project.assert_faults_were_met();
+}
+
+#[test]
 fn files_survive_lost_and_broken_replies() {
     let Some(project) = Project::new() else { return };
     project.create(&[]);
