@@ -181,6 +181,7 @@ impl Sandbox {
                     if has_ended {
                         // The supervisor keeps this open to the last.
                         channel.reader.closed().await;
+                        self.folder.settle().await;
                     }
                     return result;
                 }

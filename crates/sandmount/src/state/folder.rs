@@ -88,6 +88,14 @@ impl Folder {
         }
     }
 
+    /// Waits for a supervisor that has just hung up to let go of the lease too, which the kernel may do later.
+    /// Until then the sandbox would seem to be starting.
+    pub(crate) async fn settle(&self) {
+        // By then it is someone else's, who may keep it for long.
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let _ = tokio::time::timeout(PATIENCE, self.reach(false)).await;
+    }
+
     /// `None` while someone else is starting, stopping or changing it.
     pub(crate) async fn try_reach(&self, create: bool) -> Result<Option<Reach>> {
         let is_new = create && self.make()?;
