@@ -11,8 +11,9 @@ fn a_written_file_is_one_plain_object_when_run_exits() {
         std::fs::write(rig.host.mkdir("in").join("large"), &data).unwrap();
         let folder = format!("{}:/in:ro", rig.host.mkdir("in").display());
         let rig = rig.options(["-v", &folder]);
-        rig.sh("cp /in/large .; mkdir d; echo '{}' > 'd/-é 😀.json'; : > empty");
-        assert_eq!(rig.bucket.list(), ["d/-é 😀.json", "empty", "large"]);
+        rig.bucket.put("d/old", "");
+        rig.sh("cp /in/large .; echo '{}' > 'd/-é 😀.json'; : > empty");
+        assert_eq!(rig.bucket.list(), ["d/-é 😀.json", "d/old", "empty", "large"]);
         assert!(rig.bucket.get("large").unwrap() == data);
         assert_eq!(rig.bucket.text("d/-é 😀.json").unwrap(), "{}\n");
         assert_eq!(rig.bucket.header("d/-é 😀.json", "content-type").unwrap(), "application/json");
