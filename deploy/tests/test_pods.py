@@ -62,7 +62,7 @@ def test_the_next_pod_sends_what_a_killed_one_could_not(release, store, kill):
 
 def test_idle_timeouts_and_ttls_need_no_caller(release):
     first, second = release.replicas()
-    Sandbox.create(name="brief", idle_timeout=1, ttl=1, **first)
+    Sandbox.create(name="brief", idle_timeout=1, ttl=15, **first)
     idle = Sandbox.create(name="idle", idle_timeout=1, **second)
     wait_for("all that it owned to go", lambda: not any(release.objects(kind, "brief") for kind in KINDS))
     wait_for("its pod to go", lambda: not release.objects("pods", "idle"))

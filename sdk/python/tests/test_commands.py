@@ -42,7 +42,7 @@ def test_a_line_arrives_while_the_command_runs(sandbox):
 
 
 def test_a_timeout_keeps_the_output_so_far(sandbox):
-    result = sandbox.exec.run("echo out; echo err >&2; sleep 600", timeout="2s")
+    result = sandbox.exec.run("echo out; echo err >&2; sleep 600", timeout="5s")
     assert (result.stdout, result.stderr, result.exit_code, result.timed_out) == ("out\n", "err\n", 124, True)
 
 

@@ -15,7 +15,7 @@ sandboxTest("a non-zero exit, a signal and a timeout are results", async ({ exec
   const { stdout, stderr, exitCode } = await exec.run("echo out; echo err >&2; exit 3");
   assert.deepEqual([stdout, stderr, exitCode], ["out\n", "err\n", 3]);
   assert.equal((await exec.run("kill -9 $$")).signal, 9);
-  const late = await exec.run("echo out; echo err >&2; sleep 600", { timeout: 2 });
+  const late = await exec.run("echo out; echo err >&2; sleep 600", { timeout: 5 });
   assert.deepEqual([late.stdout, late.stderr, late.exitCode, late.timedOut], ["out\n", "err\n", 124, true]);
 });
 

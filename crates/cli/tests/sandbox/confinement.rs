@@ -46,7 +46,11 @@ fn neither_pid_1_nor_a_command_inherits_a_variable_or_a_descriptor() {
     };
     let pid_1 = children.split_whitespace().find(is_pid_1).unwrap();
     let look = format!("cat /proc/{pid_1}/environ; ls -l /proc/{pid_1}/fd/");
-    let of_pid_1 = Ran::of(host.program("sh").args(["-c", &look])).ok();
+    // A descriptor may close while it is being listed.
+    let of_pid_1 = wait_for("a whole listing", || {
+        Some(Ran::of(host.program("sh").args(["-c", &look]))).filter(|ran| ran.code == 0)
+    })
+    .stdout;
     for seen in [of_pid_1, Ran::from(run.wait_with_output().unwrap()).ok()] {
         assert!(seen.contains("0 -> ") && !seen.contains("canary"), "{seen}");
     }

@@ -105,7 +105,8 @@ async fn a_timeout_interrupts_the_code_and_keeps_the_variables() {
                 run(&sandbox, Code::new(language, *code).timeout(Duration::from_millis(200) * slowness()))
                     .await;
             assert!(ran.timed_out && ran.error.as_ref().unwrap().name == "TimeoutError", "{code}: {ran:?}");
-            assert_eq!(value(&sandbox, Code::new(language, "x")).await, "42", "{code}");
+            let kept = Code::new(language, "x").timeout(Duration::from_secs(120));
+            assert_eq!(value(&sandbox, kept).await, "42", "{code}");
         }
     };
     let python = [
@@ -118,7 +119,8 @@ async fn a_timeout_interrupts_the_code_and_keeps_the_variables() {
         // The collector finds that nothing can settle this promise.
         "require('v8').setFlagsFromString('--expose-gc'); setTimeout(require('vm').runInNewContext('gc'));
          await new Promise(() => {})",
-        "await new Promise(() => setTimeout(() => { while (true) {} }))",
+        // A timer might start only after the interruption, and would then loop for good.
+        "await new Promise(() => setImmediate(() => { while (true) {} }))",
     ];
     if slowness() > 1 {
         // One's endless loops would keep the other from starting.
@@ -145,7 +147,9 @@ async fn an_interpreter_that_ends_or_will_not_stop_is_replaced() {
         sandbox.exec().run("rm /dev/shm/.sandmount-*").await.unwrap();
         assert_eq!(run(&sandbox, Code::new(language, "1")).await.execution_count, 2);
     }
-    let stubborn = "import time\nwhile True:\n  try: time.sleep(600)\n  except BaseException: pass";
+    let deaf = "import signal, time; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]);";
+    run(&sandbox, Code::python(deaf)).await;
+    let stubborn = "time.sleep(600)";
     let ran = run(&sandbox, Code::python(stubborn).timeout(Duration::from_secs(1) * slowness())).await;
     assert!(ran.timed_out && ran.error.unwrap().message.contains("variables are lost"));
     assert_eq!(value(&sandbox, Code::python("2")).await, "2");

@@ -71,7 +71,7 @@ fn a_program_that_cannot_run_gives_the_shells_codes() {
 #[test]
 fn a_timeout_gives_124_and_the_output_so_far() {
     let ran =
-        Host::new().run(&["--timeout", "3s"], "echo out; echo err >&2; sleep 600").fails(124, "timed out");
+        Host::new().run(&["--timeout", "10s"], "echo out; echo err >&2; sleep 600").fails(124, "timed out");
     assert!(ran.stdout == "out\n" && ran.stderr.starts_with("err\n"), "{ran:?}");
 }
 

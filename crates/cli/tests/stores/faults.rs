@@ -1,14 +1,15 @@
 //! A bad network, and a store that refuses: right data or an error, no hang, and no conflict with ourselves.
 
 use std::collections::HashSet;
+use std::iter::{once, repeat_with};
 use std::sync::Mutex;
 
 use sandmount_testkit::{Fault, Proxy, noise};
 
 use crate::rig::Rig;
 
-/// Spoils about one request in five.
-fn spoil_some(proxy: &Proxy) {
+/// Spoils about one request in five, but for the first: a store that has never answered gets little patience.
+fn spoil_some(proxy: &Proxy, seed: u64) {
     let faults = [
         Fault::Drop,
         Fault::LoseReply,
@@ -16,8 +17,10 @@ fn spoil_some(proxy: &Proxy) {
         Fault::error(500, "InternalError"),
         Fault::error(503, "SlowDown"),
     ];
-    let chance = Mutex::new(fastrand::Rng::with_seed(1));
-    proxy.set_rule(move |_| faults.get(chance.lock().unwrap().usize(..5 * faults.len())).cloned());
+    let mut chance = fastrand::Rng::with_seed(seed);
+    let draws = repeat_with(move || faults.get(chance.usize(..5 * faults.len())).cloned());
+    let draws = Mutex::new(once(None).chain(draws));
+    proxy.set_rule(move |_| draws.lock().unwrap().next().flatten());
 }
 
 #[test]
@@ -31,8 +34,11 @@ fn work_on_a_bad_network_ends_as_it_does_on_a_local_disk() {
         r"find . -mindepth 1 -printf '%p %y %m %l\n' | sort; find . -type f -exec cksum {} + | sort";
     for (rig, proxy) in Rig::on_each_server().map(Rig::proxied) {
         let expected = rig.sh(&format!("cd $(mktemp -d); {}; {DESCRIBE}", STEPS.join("; ")));
-        spoil_some(&proxy);
-        STEPS.iter().for_each(|step| _ = rig.sh(step));
+        for (seed, step) in (1..).zip(STEPS) {
+            spoil_some(&proxy, seed);
+            rig.sh(step);
+        }
+        spoil_some(&proxy, 0);
         assert_eq!(rig.sh(DESCRIBE), expected);
     }
 }

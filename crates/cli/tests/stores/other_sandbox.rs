@@ -257,7 +257,7 @@ fn an_owned_sandbox_is_removed_with_its_owner() {
     host.sandmount(&["rm", "outer"]).ok();
     assert_eq!(left(), "inner");
 
-    host.create(&["--name", "outer", "--ttl", "2s", "--mount", &owning("inner")]);
+    host.create(&["--name", "outer", "--ttl", "15s", "--mount", &owning("inner")]);
     host.sandmount(&["hibernate", "outer"]);
     wait_for("both to expire", || {
         host.sandmount(&["prune"]).ok();

@@ -29,7 +29,7 @@ fn an_overwrite_between_our_open_and_close_loses_neither_version() {
 
 #[test]
 fn two_sandboxes_that_write_one_key_lose_neither_version() {
-    for rig in Rig::on_each_server() {
+    for rig in Rig::on_each_server().map(|rig| rig.fields("refresh=1h")) {
         rig.bucket.put("old", "base");
         let mut shells = [("one", rig.shell()), ("two", rig.shell())];
         // Each sees the same versions before either stores anything.
@@ -50,7 +50,7 @@ fn two_sandboxes_that_write_one_key_lose_neither_version() {
 /// Runs a script on `d/a` and `d/b`. Just as it first asks to change anything, another client changes `d/b`
 /// and adds `d/new`.
 fn race(script: &str, check: impl Fn(&Rig)) {
-    for (rig, proxy) in Rig::on_each_server().map(Rig::proxied) {
+    for (rig, proxy) in Rig::on_each_server().map(|rig| rig.fields("refresh=1h").proxied()) {
         rig.bucket.put("d/a", "a");
         rig.bucket.put("d/b", "b");
         let other = rig.bucket.clone();

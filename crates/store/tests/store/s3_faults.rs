@@ -33,7 +33,9 @@ fn completes(request: &Request) -> bool {
 }
 
 async fn every_call_outlasts(fault: Fault, size: usize) {
-    let Some((bucket, proxy, store)) = proxied(impatient()) else { return };
+    let stall =
+        if matches!(fault, Fault::Stall | Fault::StallReply) { impatient() } else { small_parts() }.stall;
+    let Some((bucket, proxy, store)) = proxied(Tuning { stall, ..impatient() }) else { return };
     spoil_first_attempts(&proxy, fault);
     let data = noise(4, size);
     let object = put(&*store, "from", &data, absent()).await;

@@ -1,12 +1,11 @@
 use std::io::Read;
 use std::process::Stdio;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandmount::{Captured, Command, ErrorKind, OutputStream, SandboxSpec};
 use sandmount_testkit::wait_for;
 
-use super::{Feature, HAS_SLEEPER, can, create, hosts, sandbox, slowness};
+use super::{Feature, HAS_SLEEPER, can, create, hosts, long_enough, sandbox, slowness};
 use crate::common::{Host, Ran};
 
 #[test]
@@ -25,11 +24,7 @@ async fn a_timeout_ends_the_whole_tree_and_only_that() {
     let sandbox = sandbox(&host, SandboxSpec::new()).await;
     let bystander = sandbox.exec().start(Command::new(["sleep", "700"])).await.unwrap();
     let script = "(setsid sleep 600 &); nohup sleep 600 >/dev/null 2>&1 & echo out; echo err >&2; trap '' TERM; sleep 600";
-    let output = sandbox
-        .exec()
-        .run(Command::shell(script).timeout(Duration::from_secs(3) * slowness()))
-        .await
-        .unwrap();
+    let output = sandbox.exec().run(Command::shell(script).timeout(long_enough())).await.unwrap();
     assert_eq!((output.stdout.text(), output.stderr.text()), ("out\n".into(), "err\n".into()));
     assert!(output.exit.timed_out && output.exit.code == 124);
     wait_for("the tree to end", || (host.exec(sandbox.name().as_str(), HAS_SLEEPER).code == 1).then_some(()));

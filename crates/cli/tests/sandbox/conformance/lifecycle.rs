@@ -4,12 +4,12 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use sandmount::{ErrorKind, SandboxSpec, Status};
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
-use super::{Feature, Storage, can, create, hosts, lacks, long_enough, provider, sandbox, wait_for_status};
-use crate::common::{Host, Ran, processes_with, signal};
+use super::{Feature, Storage, can, create, hosts, lacks, provider, sandbox, ttl, wait_for_status};
+use crate::common::{Host, Ran, processes_with};
 
 fn race(host: &Host, count: usize, args: &[&str]) -> Vec<Ran> {
     let spawn = |_| host.command(args).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -127,6 +127,8 @@ fn commands_keep_a_sandbox_awake_and_services_start_again() {
         let logs = || host.sandmount(&["logs", &name, "1"]).ok();
         let before = logs();
         host.sandmount(&["wake", &name]).ok();
+        // Looking would not keep it awake.
+        host.sandmount(&["exec", "-d", &name, "--", "sleep", "600"]).ok();
         if can(Feature::KeepsProcesses) {
             assert_eq!(
                 (logs(), &host.json(&["ps", &name])[0]["running"]),
@@ -149,11 +151,11 @@ fn commands_keep_a_sandbox_awake_and_services_start_again() {
 #[test]
 fn a_ttl_removes_a_sandbox_running_or_hibernated() {
     let host = Host::new();
-    create(&host, &["--name", "running", "--ttl", &long_enough(3)]);
+    create(&host, &["--name", "running", &ttl()]);
     // This one is past its time before it has even started.
     host.sandmount(&["create", "--provider", &provider(), "--ttl", "1ms"]);
     wait_for("it to remove itself", || host.sandbox_folders().is_empty().then_some(()));
-    create(&host, &["--name", "asleep", "--ttl", &long_enough(3), "--idle-timeout", "100ms"]);
+    create(&host, &["--name", "asleep", &ttl(), "--idle-timeout", "100ms"]);
     wait_for("ls to expire it", || host.json(&["ls"]).as_array().unwrap().is_empty().then_some(()));
     assert!(host.sandbox_folders().is_empty());
 }
@@ -175,7 +177,10 @@ fn a_create_that_is_killed_halfway_leaks_nothing() {
         creator.kill().unwrap();
         creator.wait().unwrap();
         if kill_the_supervisor_too {
-            processes_with(&name).into_iter().for_each(|supervisor| signal(supervisor, Signal::KILL));
+            for supervisor in processes_with(&name) {
+                // It may just have ended by itself.
+                let _ = kill_process(Pid::from_raw(supervisor as i32).unwrap(), Signal::KILL);
+            }
         }
         proxy.set_rule(|_| None);
         create(&host, &["--name", &name]);

@@ -13,6 +13,7 @@ mod served_folders;
 mod storage;
 
 use std::io::Write;
+use std::time::Duration;
 
 pub(crate) use sandmount::internal::Feature;
 use sandmount::{Sandbox, SandboxSpec};
@@ -35,9 +36,13 @@ pub(crate) fn slowness() -> u32 {
     }
 }
 
-/// A time for an option such as `--ttl`, which must outlast a start or a command.
-fn long_enough(seconds: u32) -> String {
-    format!("{}s", seconds * slowness())
+/// A time for a TTL or a timeout, which must outlast a start or a command, on a busy machine too.
+fn long_enough() -> Duration {
+    Duration::from_secs(15).max(Duration::from_secs(5) * slowness())
+}
+
+fn ttl() -> String {
+    format!("--ttl={}s", long_enough().as_secs())
 }
 
 /// Whether the provider under test declares this. `refusals` checks that it refuses the rest.

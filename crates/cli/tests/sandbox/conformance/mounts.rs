@@ -3,7 +3,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use sandmount_testkit::{Bucket, Fault, Proxy, wait_for};
 
-use super::{Feature, Storage, create, hosts, lacks, long_enough, run, wait_for_status};
+use super::{Feature, Storage, create, hosts, lacks, run, ttl, wait_for_status};
 use crate::common::Host;
 
 #[test]
@@ -223,12 +223,8 @@ fn unsent_writes_keep_a_sandbox_from_rm_and_its_ttl_but_not_from_force() {
     }
     host.sandmount(&["rm", "--force", &forced]).ok();
 
-    run(
-        &host,
-        &["--name", "old", "--ttl", &long_enough(5), "--mount", &mount],
-        "echo kept > /data/kept; sleep 600",
-    )
-    .fails(125, "TTL has passed");
+    run(&host, &["--name", "old", &ttl(), "--mount", &mount], "echo kept > /data/kept; sleep 600")
+        .fails(125, "TTL has passed");
     wait_for_status(&host, "old", "hibernated");
     assert_eq!(host.sandmount(&["prune"]).ok(), "");
     proxy.set_rule(|_| None);

@@ -190,7 +190,7 @@ fn a_pod_that_is_deleted_sends_its_writes_and_leaves_its_sandbox_hibernated() {
 #[test]
 fn an_idle_pod_ends_with_nobody_watching() {
     let Some(host) = host() else { return };
-    let name = create(&host, &["--idle-timeout", "200ms"]);
+    let name = create(&host, &["--idle-timeout", "10s"]);
     wait_for("the pod to end", || (only(&host, "pods")["status"]["phase"] == "Succeeded").then_some(()));
     wait_for_status(&host, &name, "hibernated");
     assert!(host.objects("pods").is_empty());

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use sandmount_testkit::{Bucket, tool};
+use sandmount_testkit::{Bucket, tool, wait_for};
 use serde_json::json;
 
 use crate::common::{Host, Ran};
@@ -180,7 +180,8 @@ fn the_limits_apply_and_the_machine_is_no_larger_than_they_need() {
     assert!(busy.stderr.trim().parse::<f64>().unwrap() < 75.0, "{busy:?}");
     let filled = host.exec(&name, "for i in $(seq 30); do sleep 600 & done");
     assert!(filled.stderr.to_lowercase().contains("fork"), "{filled:?}");
-    let usage = &host.json(&["inspect", &name])["usage"];
+    let inspect = || host.json(&["inspect", &name])["usage"].take();
+    let usage = wait_for("the guest to answer", || Some(inspect()).filter(|usage| !usage["pids"].is_null()));
     assert!(usage["pids"] == 9 && usage["oomKills"].as_u64().unwrap() > 0, "{usage}");
 }
 

@@ -71,8 +71,11 @@ describe("in one sandbox", () => {
   test("a terminal takes input and a new size", async () => {
     const screen = [];
     const terminal = await sandbox.pty.create({ cols: 80, rows: 24, onData: (data) => screen.push(data) });
+    // A shell that is about to read a line sets the size that it last saw, so this one is kept busy.
+    const script = `: > busy; until [ "$(stty size)" != "24 80" ]; do sleep 0.02; done; stty size; exit\n`;
+    await sandbox.pty.sendInput(terminal.pid, Buffer.from(script));
+    await waitFor(() => files.exists("busy"));
     await sandbox.pty.resize(terminal.pid, { cols: 132, rows: 50 });
-    await sandbox.pty.sendInput(terminal.pid, Buffer.from("stty size; exit\n"));
     assert.equal((await terminal.wait()).exitCode, 0);
     assert.match(Buffer.concat(screen).toString(), /50 132\r\n/);
   });

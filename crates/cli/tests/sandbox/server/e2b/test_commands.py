@@ -95,8 +95,11 @@ class Commands(SharedSandbox):
         first = pty.create(PtySize(rows=24, cols=80), envs={"MARK": "42"})
         first.disconnect()
         terminal = pty.connect(first.pid)
+        # A shell that is about to read a line sets the size that it last saw, so this one is kept busy.
+        wait = b': > busy; until [ "$(stty size)" != "24 80" ]; do sleep 0.02; done'
+        pty.send_stdin(first.pid, wait + b"; echo $(stty size) $MARK $TERM; exit\n")
+        wait_for(lambda: self.sandbox.files.exists("busy"))
         pty.resize(first.pid, PtySize(rows=50, cols=132))
-        pty.send_stdin(first.pid, b"echo $(stty size) $MARK $TERM; exit\n")
         screen = []
         self.assertEqual(terminal.wait(on_pty=screen.append).exit_code, 0)
         self.assertIn(b"50 132 42 xterm-256color\r\n", b"".join(screen))

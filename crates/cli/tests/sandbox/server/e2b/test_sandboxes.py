@@ -87,7 +87,7 @@ class Lifecycle(Case):
             "while :; do date +%s%3N >> ticks; sleep 0.05; done", background=True, timeout=0
         )
         clock.disconnect()
-        wait_for(lambda: sandbox.files.exists("ticks"))
+        wait_for(lambda: sandbox.files.exists("ticks") and sandbox.files.read("ticks"))
 
         self.assertEqual([sandbox.pause(), sandbox.pause(), sandbox.is_running()], [True, False, False])
         paused_at = time.time()
