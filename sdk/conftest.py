@@ -1,11 +1,12 @@
 """What the SDKs' tests share. They need SANDMOUNT_BIN, and talk only to servers that they start."""
 
 import os
+import random
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -73,11 +74,18 @@ def own_env():
         _remove_all(env)
 
 
+def _free_port():
+    """From below the ranges of the kernel and of the Rust tests, so that neither hands it out meanwhile."""
+    for port in random.sample(range(11_000, 12_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
 @contextmanager
 def _listening(command, env):
     """Runs a server whose last argument is its address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
 
     def accepts():
         assert process.poll() is None, "the server ended"

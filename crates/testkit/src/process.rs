@@ -3,11 +3,11 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use rustix::process::{Pid, Signal, getpriority_process, kill_process, setpriority_process};
 use rustix::thread::gettid;
@@ -100,11 +100,21 @@ pub(crate) fn scratch() -> PathBuf {
 
 /// A free loopback port, from below the range that the kernel hands out, so that no client takes it meanwhile.
 pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(12_000..30_000).into());
+    static OURS: Mutex<Range<u16>> = Mutex::new(0..0);
     wait_for("a free port", || {
-        Some(NEXT.fetch_add(1, Ordering::Relaxed))
-            .filter(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        let mut ours = OURS.lock().unwrap();
+        if ours.is_empty() {
+            *ours = claim_ports()?;
+        }
+        ours.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
     })
+}
+
+/// A block of ports that no other test executable hands out. Whoever listens on its first port has it.
+fn claim_ports() -> Option<Range<u16>> {
+    let first = 100 * fastrand::u16(120..300);
+    std::mem::forget(TcpListener::bind(("127.0.0.1", first)).ok()?);
+    Some(first + 1..first + 100)
 }
 
 /// The URL by which the product reaches a server on this loopback port. A provider whose sandboxes have a

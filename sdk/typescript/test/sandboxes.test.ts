@@ -99,11 +99,19 @@ test("a missing or wrong executable is explained, and so is a system other than 
   if (!process.versions.bun) assert.match(await runProgram(onMac), /^Unsupported.*SANDMOUNT_URL/);
 });
 
+/** From below the ranges of the kernel and of the other tests, so that none hands it out meanwhile. */
+async function freePort(): Promise<number> {
+  for (let port = 10_500 + (process.pid % 400); ; port++) {
+    const probe = net.createServer().listen(port, "127.0.0.1");
+    if (await once(probe, "listening").catch(() => false)) {
+      await once(probe.close(), "close");
+      return port;
+    }
+  }
+}
+
 test("a shared server checks the key, which is never shown, and may restart", async () => {
-  const probe = net.createServer().listen(0, "127.0.0.1");
-  await once(probe, "listening");
-  const address = `127.0.0.1:${(probe.address() as net.AddressInfo).port}`;
-  await once(probe.close(), "close");
+  const address = `127.0.0.1:${await freePort()}`;
   const connection = { serverUrl: `http://${address}/`, apiKey: "key-of-the-shared-server" };
   await assert.rejects(Sandbox.list(connection), { kind: "unavailable", message: /cannot reach/ });
 
