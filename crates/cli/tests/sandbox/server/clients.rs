@@ -102,6 +102,7 @@ fn schemathesis_finds_no_500_and_no_reply_outside_the_schema() {
 
     let mut client = host.program("nsenter");
     client.env("SCHEMATHESIS_HOOKS", script("schemathesis_hooks.py")).env("PYTHONDONTWRITEBYTECODE", "1");
+    client.env("PYTHONHASHSEED", "0");
     client.arg(format!("--net=/proc/{}/ns/net", server.child.id())).arg(schemathesis);
     client
         .arg("--config-file")
