@@ -55,7 +55,7 @@ impl Capacity {
 
     /// Sandboxes are counted by their records, so those of other servers and of the CLI count too.
     pub(crate) async fn sandbox(&self, client: &Client) -> Answer<Option<Reservation>> {
-        const PATIENCE: Duration = Duration::from_secs(5);
+        const PATIENCE: Duration = Duration::from_secs(30);
         let Some(limit) = self.max_sandboxes else { return Ok(None) };
         let mut changes = self.creating.subscribe();
         let deadline = tokio::time::Instant::now() + PATIENCE;
