@@ -1,5 +1,5 @@
 {{- $server := .Values.server }}
-{{- $drainSeconds := 3 }}
+{{- $drainSeconds := 8 }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
