@@ -49,11 +49,11 @@ class Fault:
 
 class Faults:
     def __init__(self, stormy_project: str | None) -> None:
-        """Requests for `stormy_project` fail at random, but never the same one twice in a row."""
+        """Requests for `stormy_project` fail at random, but never the same one twice."""
         self._stormy = stormy_project
         self._lock = threading.Lock()
         self._planned: defaultdict[tuple[str, str], deque[str | None]] = defaultdict(deque)
-        self._just_failed: set[int] = set()
+        self._spoilt: set[int] = set()
         self._requests: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.injected: Counter[str] = Counter()
 
@@ -77,11 +77,9 @@ class Faults:
             if planned := self._planned.get((project, route)):
                 if kind := planned.popleft():
                     fault = Fault(kind, PLANNED_CHUNK)
-            elif identity in self._just_failed:
-                self._just_failed.remove(identity)
-            elif project == self._stormy and random.random() < chance:
+            elif project == self._stormy and identity not in self._spoilt and random.random() < chance:
                 fault = Fault(random.choice(choices), random.randrange(6))
-                self._just_failed.add(identity)
+                self._spoilt.add(identity)
             if fault:
                 self.injected[fault.kind] += 1
             return fault

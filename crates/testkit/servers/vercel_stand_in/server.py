@@ -13,6 +13,7 @@ import json
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -64,7 +65,10 @@ class Handler(BaseHTTPRequestHandler):
         is_archive = self.headers.get("content-type") == "application/gzip"
         body: IO[bytes] = tempfile.TemporaryFile() if is_archive else io.BytesIO()  # noqa: SIM115
         with body:
-            body.writelines(self._body())
+            self._checksum = 0
+            for data in self._body():
+                self._checksum = zlib.crc32(data, self._checksum)
+                body.write(data)
             body.seek(0)
             try:
                 self._authenticate()
@@ -134,7 +138,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _serve(self, call: Call) -> None:
         api = self.server.api
-        identity = hash((self.command, self.path, "" if call.route == "write" else repr(call.body)))
+        identity = hash((self.command, self.path, self._checksum))
         drawn = self.server.faults.draw(api.project_of(call) or "", call.route, identity)
         fault, breaks_at = (drawn.kind, drawn.breaks_at) if drawn else (None, None)
         if fault == "410":
