@@ -47,8 +47,15 @@ pub(super) struct Vm {
     pub(super) console: Console,
     snapshot: Arc<Snapshot>,
     qmp: Mutex<Qmp>,
-    orders: Arc<Mutex<Channel>>,
+    orders: Arc<Mutex<Orders>>,
     patience: Duration,
+}
+
+struct Orders {
+    channel: Channel,
+    /// The guest has been told to sleep. The answer to a later order would be saved with it, and be taken for
+    /// that to the first order after its restore.
+    are_over: bool,
 }
 
 /// Our end, and a blocking one for the jail.
@@ -93,7 +100,7 @@ impl Vm {
             console,
             snapshot: Arc::new(snapshot),
             qmp: Mutex::new(Qmp::new(qmp)),
-            orders: Arc::new(Mutex::new(Channel::new(orders))),
+            orders: Arc::new(Mutex::new(Orders { channel: Channel::new(orders), are_over: false })),
             patience: tools.patience,
         };
         Ok((vm, agent, control))
@@ -148,10 +155,14 @@ impl Vm {
     /// A caller that gives up leaves the order to finish, so that the next gets its own answer.
     pub(super) async fn order<T: DeserializeOwned + Send + 'static>(&self, order: Order) -> Result<T> {
         let exchange = async {
-            let mut channel = self.orders.clone().lock_owned().await;
+            let mut orders = self.orders.clone().lock_owned().await;
+            if orders.are_over {
+                return Err(gone());
+            }
+            orders.are_over = matches!(order, Order::Sleep);
             let exchange = tokio::spawn(async move {
-                channel.writer.send(&order).await?;
-                channel.reader.reply().await
+                orders.channel.writer.send(&order).await?;
+                orders.channel.reader.reply().await
             });
             exchange.await.map_err(|_| gone())?
         };

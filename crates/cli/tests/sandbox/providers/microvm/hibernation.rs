@@ -34,6 +34,21 @@ fn a_process_goes_on_with_its_memory_and_none_of_its_output_is_lost() {
     assert!(counted().lines().zip(1..).all(|(line, n)| line == n.to_string()), "{}", counted());
 }
 
+#[test]
+fn looking_at_a_machine_while_it_is_saved_costs_no_process() {
+    let Some(host) = host() else { return };
+    let name = create(&host, &[]);
+    host.sandmount(&["exec", "-d", &name, "--", "sleep", "600"]).ok();
+    std::thread::scope(|scope| {
+        let hibernating = scope.spawn(|| host.sandmount(&["hibernate", &name]).ok());
+        while !hibernating.is_finished() {
+            host.sandmount(&["inspect", &name]);
+        }
+    });
+    assert_eq!(host.sandmount(&["wake", &name]).stderr, "");
+    assert_eq!(host.json(&["ps", &name])[0]["running"], true);
+}
+
 #[tokio::test]
 async fn an_interpreter_keeps_its_variables_and_a_command_its_input() {
     let Some(host) = host() else { return };
