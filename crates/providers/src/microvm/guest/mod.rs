@@ -36,6 +36,9 @@ struct Guest {
     control: Control,
     /// Whether the agent has said that it waits for a link.
     agent_waits: bool,
+    /// It serves every link. A port opens only once at a time, and a command that is frozen on its way to
+    /// `exec` still has it open.
+    agent_port: Option<File>,
     cgroup: Cgroup,
     mounts: Mounts,
     /// How many files of the shares it may remember, and how many it had before any of those.
@@ -83,6 +86,7 @@ impl Guest {
             agent_end,
             control,
             agent_waits: false,
+            agent_port: None,
             cgroup,
             mounts,
             max_inodes: u64::MAX,
@@ -167,7 +171,9 @@ impl Guest {
     fn link(&mut self, env: BTreeMap<String, String>) -> Result<()> {
         self.wait_for_the_link_to_end()?;
         self.agent_waits = false;
-        self.control.send(&Result::<_>::Ok(env), Some(port::open(AGENT_PORT)?.as_fd()))
+        let port = self.agent_port.take().map_or_else(|| port::open(AGENT_PORT), Ok)?;
+        port::wait_for_host(&port)?;
+        self.control.send(&Result::<_>::Ok(env), Some(self.agent_port.insert(port).as_fd()))
     }
 
     fn catch_up(&self, now: Duration) -> Result<u64> {
@@ -182,6 +188,7 @@ impl Guest {
 
     fn sleep(&mut self) -> Result<impl Serialize + use<>> {
         self.wait_for_the_link_to_end()?;
+        self.agent_port.iter().try_for_each(port::drain)?;
         memory::write_back()?;
         memory::shed()?;
         Ok(memory::programs_in_use())

@@ -34,10 +34,22 @@ pub(super) fn open(name: &str) -> io::Result<File> {
             None => sleep(PAUSE),
         }
     };
-    while is_hung_up(&port)? {
+    wait_for_host(&port).map(|()| port)
+}
+
+pub(super) fn wait_for_host(port: &File) -> io::Result<()> {
+    while is_hung_up(port)? {
         sleep(PAUSE);
     }
-    Ok(port)
+    Ok(())
+}
+
+/// Drops what is left to read on a port that a [`Stream`] was made of, and that so does not block.
+pub(super) fn drain(mut port: &File) -> io::Result<()> {
+    match io::copy(&mut port, &mut io::sink()) {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+        _ => Ok(()),
+    }
 }
 
 fn is_hung_up(port: impl AsFd) -> io::Result<bool> {

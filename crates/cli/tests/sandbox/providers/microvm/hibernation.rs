@@ -49,6 +49,23 @@ fn looking_at_a_machine_while_it_is_saved_costs_no_process() {
     assert_eq!(host.json(&["ps", &name])[0]["running"], true);
 }
 
+#[test]
+fn a_command_that_is_frozen_on_its_way_to_exec_costs_no_other_process() {
+    let Some(host) = host() else { return };
+    let name = create(&host, &[]);
+    host.sandmount(&["exec", "-d", &name, "--", "sleep", "600"]).ok();
+    // Looking for the program in all of these takes a while.
+    let folders: String = (0..10_000).map(|number| format!("/{number}:")).collect();
+    let path = format!("PATH={folders}/usr/bin:/bin");
+    std::thread::scope(|scope| {
+        scope.spawn(|| host.sandmount(&["exec", "--env", &path, &name, "--", "sleep", "600"]));
+        wait_for("its process", || (host.json(&["inspect", &name])["usage"]["pids"] == 2).then_some(()));
+        host.sandmount(&["hibernate", &name]).ok();
+    });
+    assert_eq!(host.sandmount(&["wake", &name]).stderr, "");
+    assert_eq!(host.json(&["ps", &name])[0]["running"], true);
+}
+
 #[tokio::test]
 async fn an_interpreter_keeps_its_variables_and_a_command_its_input() {
     let Some(host) = host() else { return };
