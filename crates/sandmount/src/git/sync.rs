@@ -142,7 +142,9 @@ impl<'a> Homeward<'a> {
         let hint = format!(
             "merge them with `git merge {branch}`, or put that right and run `sandmount sync {name}`"
         );
-        Error::new(ErrorKind::Conflict, message).with_cause(reason).with_hint(hint)
+        // If git could not be run, as on a full disk, nothing is in conflict, and another try may do.
+        let kind = if reason.kind() == ErrorKind::Unavailable { reason.kind() } else { ErrorKind::Conflict };
+        Error::new(kind, message).with_cause(reason).with_hint(hint)
     }
 
     /// Puts uncommitted work, other branches and stashes on branches of their own.

@@ -1,7 +1,21 @@
 //! Where commits land, beside the host's own work.
 
+use crate::common::Ran;
 use crate::conformance::git::Rig;
 use crate::conformance::{create, provider};
+
+#[test]
+fn a_git_that_cannot_start_is_no_conflict_and_the_next_sync_lands() {
+    let rig = Rig::new();
+    let name = rig.create(&[]);
+    rig.exec(&name, "put c 1");
+    // It exits as git's own sandbox does when that cannot start.
+    rig.sh(r#"mkdir ../broken; cd ../broken; real=$(command -v git)
+        printf '#!/bin/sh\ncase "$*" in *--ff-only*) exit 125; esac; exec %s "$@"' "$real" > git; chmod +x git"#);
+    let path = format!("{}:/usr/bin:/bin", rig.host.path("broken").display());
+    Ran::of(rig.host.command(&["sync", &name]).env("PATH", path)).fails(1, "cannot run git");
+    assert_eq!(rig.sync(&name), ["c: 1"]);
+}
 
 #[test]
 fn the_locks_that_a_killed_sync_left_do_not_stop_the_next() {
