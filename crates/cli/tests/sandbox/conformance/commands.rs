@@ -24,7 +24,7 @@ async fn a_timeout_ends_the_whole_tree_and_only_that() {
     let sandbox = sandbox(&host, SandboxSpec::new()).await;
     let bystander = sandbox.exec().start(Command::new(["sleep", "700"])).await.unwrap();
     let script = "(setsid sleep 600 &); nohup sleep 600 >/dev/null 2>&1 & echo out; echo err >&2; trap '' TERM; sleep 600";
-    let output = sandbox.exec().run(Command::shell(script).timeout(long_enough())).await.unwrap();
+    let output = sandbox.exec().run(Command::shell(script).timeout(long_enough(3))).await.unwrap();
     assert_eq!((output.stdout.text(), output.stderr.text()), ("out\n".into(), "err\n".into()));
     assert!(output.exit.timed_out && output.exit.code == 124);
     wait_for("the tree to end", || (host.exec(sandbox.name().as_str(), HAS_SLEEPER).code == 1).then_some(()));

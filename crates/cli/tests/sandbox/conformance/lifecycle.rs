@@ -151,11 +151,11 @@ fn commands_keep_a_sandbox_awake_and_services_start_again() {
 #[test]
 fn a_ttl_removes_a_sandbox_running_or_hibernated() {
     let host = Host::new();
-    create(&host, &["--name", "running", &ttl()]);
+    create(&host, &["--name", "running", &ttl(3)]);
     // This one is past its time before it has even started.
     host.sandmount(&["create", "--provider", &provider(), "--ttl", "1ms"]);
     wait_for("it to remove itself", || host.sandbox_folders().is_empty().then_some(()));
-    create(&host, &["--name", "asleep", &ttl(), "--idle-timeout", "100ms"]);
+    create(&host, &["--name", "asleep", &ttl(3), "--idle-timeout", "100ms"]);
     wait_for("ls to expire it", || host.json(&["ls"]).as_array().unwrap().is_empty().then_some(()));
     assert!(host.sandbox_folders().is_empty());
 }

@@ -37,12 +37,12 @@ pub(crate) fn slowness() -> u32 {
 }
 
 /// A time for a TTL or a timeout, which must outlast a start or a command, on a busy machine too.
-fn long_enough() -> Duration {
-    Duration::from_secs(15).max(Duration::from_secs(5) * slowness())
+fn long_enough(seconds: u64) -> Duration {
+    Duration::from_secs(10).max(Duration::from_secs(seconds) * slowness())
 }
 
-fn ttl() -> String {
-    format!("--ttl={}s", long_enough().as_secs())
+fn ttl(seconds: u64) -> String {
+    format!("--ttl={}s", long_enough(seconds).as_secs())
 }
 
 /// Whether the provider under test declares this. `refusals` checks that it refuses the rest.

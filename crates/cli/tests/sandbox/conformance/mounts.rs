@@ -223,7 +223,7 @@ fn unsent_writes_keep_a_sandbox_from_rm_and_its_ttl_but_not_from_force() {
     }
     host.sandmount(&["rm", "--force", &forced]).ok();
 
-    run(&host, &["--name", "old", &ttl(), "--mount", &mount], "echo kept > /data/kept; sleep 600")
+    run(&host, &["--name", "old", &ttl(5), "--mount", &mount], "echo kept > /data/kept; sleep 600")
         .fails(125, "TTL has passed");
     wait_for_status(&host, "old", "hibernated");
     assert_eq!(host.sandmount(&["prune"]).ok(), "");
