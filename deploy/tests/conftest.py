@@ -53,7 +53,7 @@ def installed(store):
 @pytest.fixture
 def release(installed):
     """It has two replicas and no sandbox."""
-    wait_for("two replicas", lambda: len(installed.servers()) == 2)
+    installed.settle()
     yield installed
     server = wait_for("a replica", installed.replicas)[0]
     with ThreadPoolExecutor() as threads:

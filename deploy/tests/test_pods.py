@@ -93,5 +93,6 @@ def test_uninstalling_keeps_the_sandboxes(release):
     sandbox = Sandbox.create(name="kept", **release.service())
     sandbox.files.write("/workspace/note", "still here")
     run("helm", "uninstall", "sandmount")
+    wait_for("the replicas to be stopped", lambda: not release.servers())
     release.install()
     assert Sandbox.get("kept", **release.service()).files.read_text("/workspace/note") == "still here"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -56,7 +57,19 @@ class Release:
         command = ["helm", "upgrade", "--install", "sandmount", str(CHART), "--set", images, "--values=-"]
         run(*command, stdin=json.dumps(self.values))
         run("kubectl", "rollout", "status", "deployment/sandmount", "--timeout=180s")
-        wait_for("the Service to have a route", self._answers)
+        self.settle()
+
+    def settle(self) -> None:
+        """Waits until the Service leads to two ready replicas and to no other.
+
+        The node's routes lag behind the API, and a replica that is being stopped still answers.
+        """
+        wait_for("the Service to lead to two replicas", lambda: self._is_routed() and self._answers())
+
+    def _is_routed(self) -> bool:
+        rules = run("iptables", "--wait", "--table=nat", "--list-rules")
+        routed = set(re.findall(f'"{self.namespace}/sandmount:http -> ([0-9.]+):', rules))
+        return len(routed) == 2 and routed == {pod["status"]["podIP"] for pod in self.servers()}
 
     def _answers(self) -> bool:
         health = f"{self.service()['server_url']}/health"
