@@ -50,6 +50,7 @@ struct Guest {
 pub(super) fn main() -> Result<()> {
     let mut guest = Guest::new()?;
     let port = port::open(ORDERS_PORT)?;
+    port::wait_for_host(&port)?;
     let mut orders = BufReader::new(&port);
     loop {
         guest.wait_for(&port)?;

@@ -17,26 +17,23 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 /// The host tells the guest about ports a little after the driver has loaded, or the machine was restored.
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// Waits until the port exists and the host is at its other end. Before that, it would read as ended.
+/// Waits until the port exists.
 pub(super) fn open(name: &str) -> io::Result<File> {
-    let port = loop {
+    loop {
         let mut ports = fs::read_dir("/sys/class/virtio-ports")?.flatten();
         let is_named = |port: &fs::DirEntry| {
             fs::read_to_string(port.path().join("name")).is_ok_and(|it| it.trim() == name)
         };
         match ports.find(is_named) {
             Some(port) => {
-                break File::options()
-                    .read(true)
-                    .write(true)
-                    .open(Path::new("/dev").join(port.file_name()))?;
+                return File::options().read(true).write(true).open(Path::new("/dev").join(port.file_name()));
             }
             None => sleep(PAUSE),
         }
-    };
-    wait_for_host(&port).map(|()| port)
+    }
 }
 
+/// Until the host is at its other end, a port reads as ended.
 pub(super) fn wait_for_host(port: &File) -> io::Result<()> {
     while is_hung_up(port)? {
         sleep(PAUSE);
