@@ -181,7 +181,9 @@ impl Sandbox {
                     if has_ended {
                         // The supervisor keeps this open to the last.
                         channel.reader.closed().await;
-                        self.folder.settle().await;
+                        if !result.as_ref().is_ok_and(|closed| closed.removed) {
+                            self.folder.settle().await;
+                        }
                     }
                     return result;
                 }
