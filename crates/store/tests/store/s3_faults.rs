@@ -33,9 +33,11 @@ fn completes(request: &Request) -> bool {
 }
 
 async fn every_call_outlasts(fault: Fault, size: usize) {
-    let stall =
-        if matches!(fault, Fault::Stall | Fault::StallReply) { impatient() } else { small_parts() }.stall;
-    let Some((bucket, proxy, store)) = proxied(Tuning { stall, ..impatient() }) else { return };
+    let mut tuning = impatient();
+    if !matches!(fault, Fault::Stall | Fault::StallReply) {
+        tuning.stall = Tuning::default().stall;
+    }
+    let Some((bucket, proxy, store)) = proxied(tuning) else { return };
     spoil_first_attempts(&proxy, fault);
     let data = noise(4, size);
     let object = put(&*store, "from", &data, absent()).await;

@@ -100,7 +100,15 @@ fn a_command_runs_once_and_leaves_no_copy_though_its_start_is_sent_again() {
         let look = "cat /proc/[0-9]*/cmdline 2>/dev/null | grep -q 'ech[o] ran'";
         wait_for("its copies to end", || (project.host.exec("job", look).code == 1).then_some(()));
     };
-    let plans = [["lost", "late"], ["503", "lost"], ["429", "late"], ["torn", "torn"], ["500", "stop"]];
+    // Ending the copies meets the faults of the input. The first plan makes no copy, so its go-ahead does.
+    let plans = [
+        ["429", "429"],
+        ["lost", "late"],
+        ["503", "lost"],
+        ["429", "late"],
+        ["torn", "torn"],
+        ["500", "stop"],
+    ];
     for plan in plans {
         project.plan(json!({ "run": plan, "stdin": ["429", "lost"] }));
         project.host.exec("job", "echo ran >> log").ok();
