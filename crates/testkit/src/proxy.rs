@@ -139,7 +139,7 @@ impl Shared {
         Ok(())
     }
 
-    /// Uses a new connection, whose end marks the end of the reply.
+    /// Uses a new connection.
     fn forward(&self, request: &Request, target: &str, body: &[u8]) -> io::Result<Vec<u8>> {
         const CLOSE: &str = "\r\nConnection: close";
         let mut server = TcpStream::connect(("127.0.0.1", self.target))?;
@@ -149,8 +149,7 @@ impl Shared {
         server
             .write_all(format!("{} {target} HTTP/1.1{headers}{CLOSE}\r\n\r\n", request.method).as_bytes())?;
         server.write_all(body)?;
-        let mut reply = Vec::new();
-        server.read_to_end(&mut reply)?;
+        let mut reply = read_reply(&mut BufReader::new(server), &request.method)?;
         if let Some(start) = reply.windows(CLOSE.len()).position(|bytes| bytes == CLOSE.as_bytes()) {
             reply.drain(start..start + CLOSE.len());
         }
@@ -158,14 +157,45 @@ impl Shared {
     }
 }
 
-/// A request, its target as it was sent, and its body.
-pub(crate) fn read_request(input: &mut impl BufRead) -> io::Result<(Request, String, Vec<u8>)> {
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        if input.read_until(b'\n', &mut head)? == 0 {
+/// Adds lines to `text` until it ends with an empty one.
+fn read_section(input: &mut impl BufRead, text: &mut Vec<u8>) -> io::Result<()> {
+    while !text.ends_with(b"\r\n\r\n") {
+        if input.read_until(b'\n', text)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
+    Ok(())
+}
+
+/// A reply as it was sent. It goes by the reply's own length, since SeaweedFS is now and then slow to hang up.
+fn read_reply(input: &mut impl BufRead, method: &str) -> io::Result<Vec<u8>> {
+    let mut reply = Vec::new();
+    read_section(input, &mut reply)?;
+    let head = String::from_utf8_lossy(&reply).to_lowercase();
+    let header = |name| head.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    if method == "HEAD" || matches!(head.split(' ').nth(1), Some("204" | "304")) {
+        return Ok(reply);
+    }
+    if header("transfer-encoding:") != Some("chunked") {
+        let len = header("content-length:").map_or(u64::MAX, |len| len.parse().unwrap());
+        return input.take(len).read_to_end(&mut reply).map(|_| reply);
+    }
+    loop {
+        let start = reply.len();
+        input.read_until(b'\n', &mut reply)?;
+        match httparse::parse_chunk_size(&reply[start..]) {
+            Ok(httparse::Status::Complete((_, 0))) => return read_section(input, &mut reply).map(|()| reply),
+            Ok(httparse::Status::Complete((_, len))) => input.take(len + 2).read_to_end(&mut reply)?,
+            // The server broke it off, which is for the client to notice.
+            _ => return Ok(reply),
+        };
+    }
+}
+
+/// A request, its target as it was sent, and its body.
+pub(crate) fn read_request(input: &mut impl BufRead) -> io::Result<(Request, String, Vec<u8>)> {
+    let mut head = Vec::new();
+    read_section(input, &mut head)?;
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut parsed = httparse::Request::new(&mut headers);
     parsed.parse(&head).map_err(io::Error::other)?;
