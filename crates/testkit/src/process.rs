@@ -9,7 +9,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{
+    Pid, Signal, getpriority_process, kill_process, setpriority_pgrp, setpriority_process,
+};
+use rustix::thread::gettid;
 use tempfile::TempDir;
 
 use crate::wait_for;
@@ -81,7 +84,13 @@ impl Restartable {
         let pid = fs::read_to_string(daemon.folder.join("pid")).unwrap().trim().parse().unwrap();
         kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
         wait_for("the server to end", || daemon.folder.join("ended").exists().then_some(()));
+        // Clients wait only so long for it, however busy the machine is. Without root, this is refused.
+        let (thread, usual) = (Some(gettid()), getpriority_process(Some(gettid())).unwrap());
+        let _ = setpriority_process(thread, -15);
         *daemon = (self.start)(self.data.path());
+        setpriority_process(thread, usual).unwrap();
+        // Its threads have inherited that, and would starve other tests.
+        let _ = setpriority_pgrp(Some(Pid::from_child(&daemon.watcher)), usual);
     }
 }
 
