@@ -115,8 +115,9 @@ impl Shared {
         let mut input = BufReader::new(client);
         while !self.is_closed.load(Ordering::SeqCst) {
             let (request, target, body) = read_request(&mut input)?;
-            self.requests.lock().unwrap().push(request.clone());
+            // In this order, a request that a test has seen is beyond the reach of its next rule.
             let rule = self.rule.lock().unwrap().clone();
+            self.requests.lock().unwrap().push(request.clone());
             let fault = rule(&request);
             let reply = match &fault {
                 Some(Fault::Drop | Fault::Stall) => Vec::new(),

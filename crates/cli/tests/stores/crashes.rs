@@ -174,6 +174,9 @@ fn an_upload_in_parts_that_a_crash_cut_short_is_aborted_and_made_again() {
     let Some((rig, proxy)) = Rig::minio().map(Rig::proxied) else { return };
     proxy.set_rule(|request| request.query.contains("partNumber=2").then_some(Fault::Stall));
     let mut supervisor = rig.clone().options(["--name", "killed"]).spawn("seq 3000000 > large; sync large");
+    wait_for("a part", || {
+        proxy.take_requests().into_iter().find(|request| request.query.contains("partNumber=2"))
+    });
     // MinIO lists an upload again, and for good, if a part that was on its way lands after the abort.
     wait_for("the other two parts", || (rig.bucket.parts_stored("large") == 2).then_some(()));
     supervisor.kill().unwrap();
