@@ -34,6 +34,13 @@ def _connected() -> set[str]:
     return {f"socket:[{row[9]}]" for row in rows if row[3] == "01"}
 
 
+def _descriptors(process: Path) -> Iterator[str]:
+    """What each leads to. One that closes meanwhile does not hide the rest."""
+    for link in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):
+            yield str(link.readlink())
+
+
 def of_family(head: int) -> Census:
     """A process and its descendants."""
     parents, family = {pid: parent for pid, parent, _ in _processes()}, [head]
@@ -46,7 +53,7 @@ def of_family(head: int) -> Census:
             census["mounts"] += len((folder / "mountinfo").read_text().splitlines())
             sizes = re.findall(r"(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", (folder / "status").read_text())
             census[MEMORY] += sum(map(int, sizes)) << 10
-            for target in (str(link.readlink()) for link in (folder / "fd").iterdir()):
+            for target in _descriptors(folder):
                 if target not in connected:
                     census.update(
                         ["descriptors", f"descriptors: {re.sub(r'[0-9a-f]{3,}|[0-9]+', 'N', target)}"]
