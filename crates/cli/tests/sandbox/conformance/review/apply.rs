@@ -111,6 +111,8 @@ fn a_killed_apply_to_a_bucket_finishes_when_run_again() {
     // One write is made and never acknowledged, and another is never made.
     proxy.set_rule(|request| match (request.method.as_str(), request.key.as_str()) {
         ("PUT", "dir/new") => Some(Fault::LoseReply),
+        // It comes next, and might land only after the second apply has looked.
+        ("PUT", "a") => Some(Fault::Drop),
         ("DELETE" | "POST", _) => Some(Fault::Stall),
         _ => None,
     });
