@@ -15,6 +15,10 @@ use tokio::task::JoinSet;
 use crate::server::Server;
 use crate::web::{self, Failure};
 
+/// How long a kept connection stays open at a shutdown. Its client may be sending a request at this very moment,
+/// and could not tell whether that had run.
+const LAST_CALL: Duration = Duration::from_secs(1);
+
 pub(crate) struct Connections {
     server: Arc<Server>,
     router: Router,
@@ -78,7 +82,9 @@ async fn talk(server: Arc<Server>, router: Router, stream: TcpStream) {
         http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).with_upgrades();
     let mut connection = std::pin::pin!(connection);
     // An error here is the client's own, and it is gone.
-    if server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
+    if server.stopping.run_until_cancelled(connection.as_mut()).await.is_none()
+        && tokio::time::timeout(LAST_CALL, connection.as_mut()).await.is_err()
+    {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }

@@ -55,8 +55,8 @@ pub fn serve(client: Client, settings: Settings) -> Result<()> {
             () = expire(&server) => {}
             () = signals.next() => {}
         }
-        tracing::info!("stopping");
         server.stopping.cancel();
+        tracing::info!("stopping");
         tokio::select! {
             () = connections.finished() => {}
             () = tokio::time::sleep(settings.grace) => {}

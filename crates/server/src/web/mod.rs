@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use sandmount::{Error, ErrorKind};
@@ -65,6 +65,9 @@ async fn attend(State(server): App, request: Request, next: Next) -> Response {
         && let Some(body) = compat::error_body(uri.path(), failure)
     {
         *response.body_mut() = body.to_string().into();
+    }
+    if server.stopping.is_cancelled() && status != StatusCode::SWITCHING_PROTOCOLS {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
 
     // Paths, queries and messages may hold whatever a caller typed, so only the route is told.

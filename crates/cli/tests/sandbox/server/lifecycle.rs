@@ -1,6 +1,6 @@
 //! Starting and stopping the server, shared or private.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
 
@@ -51,6 +51,26 @@ fn a_shutdown_lets_requests_finish_and_takes_no_new_ones() {
     let endless = server.events("POST", "@a/exec", json!({ "command": "sleep 600", "stream": true }));
     assert!(server.stop().success());
     assert_eq!(endless.last().unwrap()["type"], "start");
+}
+
+#[test]
+fn a_request_that_crosses_a_shutdown_is_answered_and_told_to_hang_up() {
+    let host = Host::new();
+    // A busy machine may make the request late.
+    let reply = wait_for("a reply", || {
+        let server = Server::start(&host, &[]);
+        let mut kept = server.connect();
+        // Connections are accepted in order, so after this reply the server has the first.
+        server.get("/health").is(200);
+        signal(server.child.id(), Signal::TERM);
+        wait_for("the shutdown", || server.log().contains("stopping").then_some(()));
+        // Long enough for a server that hangs up at once to have done so.
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let mut reply = String::new();
+        kept.write_all(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n").ok()?;
+        kept.read_to_string(&mut reply).ok().filter(|len| *len > 0).map(|_| reply)
+    });
+    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains("\r\nconnection: close\r\n"), "{reply}");
 }
 
 #[test]
