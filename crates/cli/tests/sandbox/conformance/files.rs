@@ -6,7 +6,7 @@ use sandmount::{ErrorKind, FileKind, MountSpec, SandboxSpec};
 use sandmount_testkit::{Bucket, noise};
 use tokio::io::AsyncReadExt;
 
-use super::{Feature, Storage, create, hosts, lacks, sandbox, slowness};
+use super::{Feature, Storage, create, hosts, lacks, provider, sandbox};
 use crate::common::Host;
 
 fn mode_of(path: impl AsRef<Path>) -> u32 {
@@ -117,7 +117,8 @@ async fn a_move_from_a_read_only_mount_is_refused_before_anything_is_copied() {
 
 #[tokio::test]
 async fn gigabytes_stream_both_ways_in_constant_memory() {
-    let size = (3 << 30) / u64::from(slowness());
+    // Elsewhere it is enough that both are more than the memory allowed, and `size` more than `read` takes.
+    let (size, written) = if provider() == "native" { (3 << 30, 300 << 20) } else { (260 << 20, 130 << 20) };
     let host = Host::new();
     let sandbox = sandbox(&host, SandboxSpec::new()).await;
     sandbox.exec().run(format!("truncate -s {size} sparse").as_str()).await.unwrap();
@@ -125,10 +126,10 @@ async fn gigabytes_stream_both_ways_in_constant_memory() {
     assert_eq!(sandbox.files().read("sparse").await.unwrap_err().kind(), ErrorKind::Limit);
     sandbox
         .files()
-        .write_from("sparse", tokio::fs::File::open("/dev/zero").await.unwrap().take(300 << 20))
+        .write_from("sparse", tokio::fs::File::open("/dev/zero").await.unwrap().take(written))
         .await
         .unwrap();
-    assert_eq!(sandbox.files().stat("sparse").await.unwrap().size, 300 << 20);
+    assert_eq!(sandbox.files().stat("sparse").await.unwrap().size, written);
 
     let supervisor = host.supervisor(sandbox.name().as_str());
     let status = fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
